@@ -1,0 +1,3 @@
+"""The part of resihp that runs on training nodes. It needs no Django."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,24 @@
+"""`resihp-agent`: the node daemon and the tools that run on a training node."""
+
+import sys
+from collections.abc import Sequence
+
+from resihp_agent.dispatch import Subcommand, dispatch
+
+COMMANDS = {
+    "daemon": Subcommand("resihp_agent.daemon.command", "stream this node's ranks to the server"),
+    "tail": Subcommand("resihp_agent.logs.command", "follow a training log and stream its steps"),
+    "supervise": Subcommand(
+        "resihp_agent.executors.command", "run a job so that approved restarts can be applied"
+    ),
+    "train": Subcommand("resihp_agent.runtime.command", "train with the reconfigurable runtime"),
+    "doctor": Subcommand("resihp_agent.doctor", "check this node's set-up"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return dispatch("resihp-agent", COMMANDS, sys.argv[1:] if argv is None else argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""What nodes and the server say to each other."""

@@ -1,0 +1,58 @@
+"""What the server may ask of a job. Commands are typed data, never text to run.
+
+A command goes to every node of the job, and again after a reconnect, until it is settled. `id`
+tells repeats apart. The job answers with `CommandResult` or `ProbeResult` records.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from resihp_agent.plan import Plan
+from resihp_agent.protocol.limits import Count, Degree, Layer, Name, Rank, Serial
+
+
+class _Command(Struct, kw_only=True, omit_defaults=True, tag_field="type"):
+    id: Count
+    job: Name
+    attempt: Serial
+    generation: Serial
+
+
+class Rebalance(_Command, tag="rebalance", kw_only=True):
+    """Give each replica this many micro-batches, as plan `generation`."""
+
+    shares: tuple[Serial, ...]
+
+
+class ApplyPlan(_Command, tag="plan", kw_only=True):
+    """Switch to this plan in place, as plan `generation`. Ranks outside it stand by."""
+
+    plan: Plan
+
+
+class Restart(_Command, tag="restart", kw_only=True):
+    """Checkpoint, then relaunch in this layout without these nodes, as plan `generation`."""
+
+    tp: Degree
+    pp: Degree
+    dp: Degree
+    layers: tuple[Layer, ...] = ()  # per stage; empty keeps the job's own split
+    exclude_nodes: tuple[Name, ...] = ()
+    checkpoint: bool = True  # False when the job is dead or hung and cannot save
+
+
+class Probe(_Command, tag="probe", kw_only=True):
+    """Time a fixed piece of work at the next step boundary, on these ranks alone."""
+
+    kind: Literal["compute", "link"]
+    ranks: tuple[Rank, ...]  # for a link, its two ends
+
+
+class Withdraw(_Command, tag="withdraw", kw_only=True):
+    """Forget command `target` unless the job has already acted on it."""
+
+    target: Count
+
+
+Command = Rebalance | ApplyPlan | Restart | Probe | Withdraw

@@ -1,0 +1,96 @@
+"""The `job` record: how a job is laid out, and how it can change."""
+
+import re
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from resihp_agent.protocol.limits import (
+    MAX_LAYERS,
+    MAX_RANKS,
+    Degree,
+    Layer,
+    Name,
+    Quantity,
+    Rank,
+    Seconds,
+    Serial,
+)
+
+Adapts = Literal["none", "rebalance", "restart", "live"]
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zb-h1"]
+
+
+class ModelDescription(Struct, kw_only=True, omit_defaults=True):
+    """Sizes of the model. Bytes are for the whole TP group."""
+
+    name: Name | None = None
+    attention_heads: Degree | None = None
+    query_groups: Degree | None = None
+    state_bytes: Quantity = 0  # weights, gradients and optimizer state of one layer
+    activation_bytes: Quantity = 0  # one layer, one micro-batch
+    embedding_bytes: Quantity = 0
+    head_bytes: Quantity = 0
+
+
+class RestartDescription(Struct, kw_only=True, omit_defaults=True):
+    """What a relaunch of the job can change, and what one costs."""
+
+    framework: Literal["megatron", "torchtitan", "pytorch"] = "pytorch"
+    version: Name | None = None
+    global_batch: Degree | None = None  # samples
+    micro_batch_size: Degree = 1
+    reshardable: bool = False  # the checkpoint loads under another TP, PP or layer split
+    checkpoint_s: Seconds = 60
+    relaunch_s: Seconds = 300
+    flags: Annotated[
+        tuple[Name, ...], Meta(max_length=1_024)
+    ] = ()  # names only: values may be secret
+
+
+class JobRecord(Struct, kw_only=True, omit_defaults=True, tag_field="type", tag="job"):
+    """Optional. A later one replaces an earlier one of the same or a lower attempt."""
+
+    job: Name
+    attempt: Serial = 0
+    tp: Degree | None = None
+    pp: Degree | None = None
+    dp: Degree | None = None
+    cp: Degree | None = None
+    schedule: Name | None = None
+    chunks: Annotated[int, Meta(ge=1, le=64)] | None = None  # layer chunks a stage, if interleaved
+    layers: Annotated[tuple[Layer, ...], Meta(max_length=MAX_LAYERS)] | None = None  # per stage
+    adapts: Adapts = "none"
+    micro_batches: Degree | None = None  # in the global batch
+    devices_per_node: Degree | None = None
+    device_bytes: Quantity | None = None
+    tp_degrees: Annotated[tuple[Degree, ...], Meta(max_length=128)] | None = None  # that it can run
+    spare_ranks: Annotated[tuple[Rank, ...], Meta(max_length=MAX_RANKS)] = ()
+    spare_nodes: Serial = 0  # that a relaunch may draw on
+    switch_s: Seconds | None = None  # fixed pause of a live switch, before any state moves
+    model: ModelDescription | None = None
+    restart: RestartDescription | None = None
+    simulated: bool = False
+
+    @property
+    def group_size(self) -> int:
+        """Ranks that work on one stage of one micro-batch together."""
+        return (self.tp or 1) * (self.cp or 1)
+
+    @property
+    def world_size(self) -> int | None:
+        if self.tp is None and self.pp is None and self.dp is None:
+            return None
+        return self.group_size * (self.pp or 1) * (self.dp or 1)
+
+    @property
+    def known_schedule(self) -> Schedule:
+        """Frameworks spell schedules in many ways. One that is not known is timed as 1F1B."""
+        spelling = re.sub(r"[^a-z0-9]", "", (self.schedule or "").lower())
+        if "gpipe" in spelling:
+            return "gpipe"
+        if spelling.startswith(("zb", "zerobubble")):
+            return "zb-h1"
+        if "interleav" in spelling or spelling == "1f1bi" or (self.chunks or 1) > 1:
+            return "interleaved"
+        return "1f1b"

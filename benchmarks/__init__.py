@@ -1,0 +1,1 @@
+"""Measurements and rival methods. Run one with `python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""Jobs, nodes and their records: ingest, access, commands, liveness and retention."""
