@@ -1,0 +1,1 @@
+"""Messages to chat and paging services, through a database outbox."""

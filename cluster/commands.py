@@ -1,0 +1,37 @@
+"""Sending commands to jobs, and reading their answers."""
+
+from datetime import datetime, timedelta
+
+import msgspec
+from django.db import transaction
+
+from cluster.models import CommandRow, Job, Report
+from resihp_agent.plan import Plan
+from resihp_agent.protocol.commands import ApplyPlan, Command
+from resihp_agent.protocol.records import CommandResult, ProbeResult
+
+
+@transaction.atomic
+def send(job: Job, command: Command, now: datetime, lifetime_s: float) -> CommandRow:
+    """Queue a command. Its `id` is replaced by that of the new row."""
+    expires_at = now + timedelta(seconds=lifetime_s)
+    row = CommandRow.objects.create(job=job, body={}, created_at=now, expires_at=expires_at)
+    row.body = msgspec.to_builtins(msgspec.structs.replace(command, id=row.pk))
+    row.save(update_fields=["body"])
+    return row
+
+
+def close(command_id: int, now: datetime) -> None:
+    CommandRow.objects.filter(pk=command_id, closed_at=None).update(closed_at=now)
+
+
+def answers(job: Job, command_id: int) -> list[CommandResult | ProbeResult]:
+    reports = Report.objects.filter(job=job, command=command_id).order_by("pk")
+    bodies = list(reports.values_list("body", flat=True))
+    return msgspec.convert(bodies, list[CommandResult | ProbeResult])
+
+
+def commanded_plan(job: Job, generation: int) -> Plan | None:
+    """The plan sent as `generation`. Steps under it can arrive before the job has confirmed it."""
+    row = job.commands.filter(body__type="plan", body__generation=generation).first()
+    return msgspec.convert(row.body, ApplyPlan).plan if row else None

@@ -1,0 +1,28 @@
+from django.conf import settings
+from django.db import models
+from django.utils import timezone
+
+
+class Role(models.TextChoices):
+    AGENT = "agent"
+    VIEWER = "viewer"
+    OPERATOR = "operator"
+
+
+class Token(models.Model):
+    """A bearer token. Only its digest is stored."""
+
+    name = models.TextField()
+    role = models.CharField(max_length=16, choices=Role)
+    digest = models.CharField(max_length=64, unique=True)
+    # A name and not a key, because a token is made before its job first reports.
+    job = models.TextField(blank=True, default="")
+    created_at = models.DateTimeField(default=timezone.now)
+    revoked_at = models.DateTimeField(null=True)
+
+
+class Account(models.Model):
+    """The role of a login."""
+
+    user = models.OneToOneField(settings.AUTH_USER_MODEL, models.CASCADE, related_name="account")
+    role = models.CharField(max_length=16, choices=Role)

@@ -1,0 +1,1 @@
+"""Expected step times, verdicts and incidents."""

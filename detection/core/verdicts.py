@@ -1,0 +1,106 @@
+"""What the detector says. The server, `resihp analyze` and the benchmarks all read these."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+IncidentKind = Literal[
+    "slow_device", "slow_link", "data_stall", "slow_job", "dead_rank", "lost_node", "hang"
+]
+FindingKind = Literal["sequence_imbalance", "stage_imbalance", "gc_pauses", "periodic_pause"]
+JobState = Literal["calibrating", "not_measuring", "insufficient_evidence", "healthy", "degraded"]
+Sensitivity = Literal["low", "normal", "high"]
+
+
+class EvidencePoint(Struct, array_like=True):
+    """The culprit's measure at one step, beside what a healthy one would have shown."""
+
+    step: int
+    observed_s: float
+    expected_s: float
+
+
+class Evidence(Struct, kw_only=True):
+    measure: str  # what the points show, such as "compute time of the group"
+    points: list[EvidencePoint] = []  # around the onset, and the latest; bounded
+    reasons: list[str] = []  # plain sentences, strongest first
+    confidence: Literal["high", "medium", "low"] = "high"
+    details: dict[str, Any] = {}
+
+
+class Incident(Struct, kw_only=True):
+    """Something that pages. `key` stays the same through its life, and is unique in its job."""
+
+    key: str
+    kind: IncidentKind
+    attempt: int
+    ranks: list[int]  # the culprits among the reporting ranks; for a link, its ends
+    nodes: list[str]
+    onset_step: int
+    detected_step: int
+    end_step: int | None = None
+    slowdown: float | None = None  # the culprit's time over a healthy one's
+    summary: str  # one plain sentence
+    evidence: Evidence
+    group_ranks: list[int] = []  # every rank of the culprit's TP group
+    singled_out: bool = False  # `ranks` is the device itself, and not just its group
+    recovering: bool = False  # healthy of late, but not yet for long enough to close
+    step_share: float = 0.0  # of step time, that would be saved without it
+    lost_gpu_hours: float = 0.0
+
+
+class Finding(Struct, kw_only=True):
+    """An inefficiency that is no fault. It pages nobody."""
+
+    kind: FindingKind
+    summary: str
+    advice: str
+    step_share: float
+    lost_gpu_hours: float
+    details: dict[str, Any] = {}
+
+
+class Verdict(Struct, kw_only=True):
+    """The judgement of one step."""
+
+    state: JobState
+    observed_s: float
+    # For this step's data on healthy devices under the current plan, predicted before it was seen.
+    expected_s: float | None = None
+    low_s: float | None = None
+    high_s: float | None = None
+    tokens: float | None = None  # in the global batch
+    load: float | None = None  # the heaviest replica's sum of squared lengths
+    pause: Literal["checkpoint", "evaluation"] | None = None
+    lost_gpu_hours: float = 0.0  # to incidents, in this step
+    incidents: list[Incident] = []  # those open now, and those that this step closed
+
+
+class GroupProfile(Struct, kw_only=True):
+    """One TP group. Times are for a typical micro-batch, were the group healthy."""
+
+    ranks: list[int]  # every member, reporting or not
+    node: str | None
+    replica: int
+    stage: int
+    micro_batches: int
+    forward_s: float | None = None
+    backward_s: float | None = None
+    weight_s: float | None = None  # None when it is part of backward_s
+    slowdown: float | None = None  # recent time over healthy time; None when not measured
+
+
+class Profile(Struct, kw_only=True):
+    """The job as lately measured: what the planner and the pages need."""
+
+    attempt: int
+    generation: int
+    step: int
+    groups: list[GroupProfile]
+    evidence: str  # what the job reports, such as "lengths and micro-batch times"
+    state_reason: str = ""  # why it is calibrating, not measuring or short of evidence
+    transfer_s: float = 0.0  # one hop
+    overhead_s: float = 0.0  # of a step, outside the pipeline: gradient exchange and optimizer
+    breakdown_s: dict[str, float] = {}  # where a recent step's time goes; sums to the step
+    micro_batch_mape: float | None = None
+    step_mape: float | None = None

@@ -1,0 +1,1 @@
+"""The dashboard: views, templates, static files and the browser socket."""

@@ -1,0 +1,1 @@
+"""Plans, proposals, approval and verification."""

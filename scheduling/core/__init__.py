@@ -1,0 +1,1 @@
+"""Pure logic: no Django, clock or network."""

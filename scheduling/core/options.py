@@ -1,0 +1,31 @@
+"""The choices that an operator is offered, each with its price."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+OptionKind = Literal["nothing", "rebalance", "reshape", "spare", "restart", "restore"]
+
+
+class Export(Struct, kw_only=True):
+    """Text for the operator to copy, such as flags to add or a config fragment."""
+
+    title: str
+    text: str
+
+
+class Option(Struct, kw_only=True):
+    kind: OptionKind
+    title: str
+    step_s: float | None  # predicted; None when the job would not run
+    gain: float | None  # throughput over that of doing nothing; None while the job is stopped
+    kept: float  # throughput as a share of the healthy job's
+    reordering_gain: float = 1.0  # the factor of `gain` that a healthy job would get too
+    moved_bytes: float = 0.0
+    pause_s: float = 0.0
+    lost_steps: int = 0
+    break_even_s: float | None = None  # None when it never pays
+    runnable: bool = True  # by this job, given its `adapts`
+    note: str = ""  # why it was not chosen, or what it needs
+    changes: list[str] = []  # plain sentences
+    exports: list[Export] = []

@@ -1,0 +1,38 @@
+from django.db import models
+from django.utils import timezone
+
+from cluster.models import Job
+from scheduling.models.proposals import Proposal
+
+
+class JobPolicy(models.Model):
+    """How a job's proposals are made and approved."""
+
+    class Approval(models.TextChoices):
+        MANUAL = "manual", "An operator approves every proposal"
+        DEAD_DEVICES = "dead_devices", "Automatic for dead devices only"
+        ABOVE_GAIN = "above_gain", "Automatic above a stated gain"
+
+    class Planner(models.TextChoices):
+        DEFAULT = "default", "Search whole plans"
+        PAPER = "paper", "The ResiHP paper's method"
+
+    job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="policy")
+    approval = models.CharField(max_length=16, choices=Approval, default=Approval.MANUAL)
+    minimum_gain = models.FloatField(default=1.2)  # for ABOVE_GAIN: throughput after over before
+    planner = models.CharField(max_length=16, choices=Planner, default=Planner.DEFAULT)
+
+
+class PlanRequest(models.Model):
+    """One question put to the planner, by a fault or by an operator, and its answer."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="plan_requests")
+    asked_by = models.TextField(blank=True)  # empty when a fault asked
+    without_devices = models.JSONField(default=list)
+    generation = models.IntegerField(default=0)
+    faults = models.JSONField(default=dict)  # as the planner saw them
+    created_at = models.DateTimeField(default=timezone.now)
+    answered_at = models.DateTimeField(null=True)
+    proposal = models.OneToOneField(Proposal, models.SET_NULL, null=True, related_name="request")
+    advice = models.TextField(blank=True)  # what to do, or why nothing is proposed
+    options_body = models.JSONField(default=list)  # Options, also when none became a proposal

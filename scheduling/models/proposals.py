@@ -1,0 +1,48 @@
+import msgspec
+from django.db import models
+from django.utils import timezone
+
+from cluster.models import CommandRow, Job
+from detection.models import IncidentRow
+from scheduling.core.lifecycle import State
+from scheduling.core.options import Option
+
+
+class Proposal(models.Model):
+    job = models.ForeignKey(Job, models.CASCADE, related_name="proposals")
+    incidents = models.ManyToManyField(IncidentRow, related_name="proposals")
+    state = models.CharField(
+        max_length=16, choices=[(s.value, s.value) for s in State], default=State.PENDING.value
+    )
+    state_reason = models.TextField(blank=True)  # a rejection's reason, progress, or a failure
+    attempt = models.IntegerField()
+    base_generation = models.IntegerField()  # it is stale once the job runs another
+    generation = models.IntegerField(null=True)  # given at approval
+    option_body = models.JSONField()
+    alternatives_body = models.JSONField(default=list)
+    # Large: defer them in lists. `previews` holds what the page draws, so it never times a plan.
+    remedy_body = models.BinaryField()
+    previews = models.JSONField(default=dict)
+    command = models.OneToOneField(CommandRow, models.SET_NULL, null=True)
+    rolls_back = models.ForeignKey("self", models.SET_NULL, null=True, related_name="rollbacks")
+    created_at = models.DateTimeField(default=timezone.now)
+    decided_at = models.DateTimeField(null=True)
+    decided_by = models.TextField(blank=True)
+    applied_at = models.DateTimeField(null=True)
+    applied_step = models.BigIntegerField(null=True)
+    measured_pause_s = models.FloatField(null=True)
+    measured_step_s = models.FloatField(null=True)
+    measured_gain = models.FloatField(null=True)
+    fell_short = models.BooleanField(default=False)  # measured, and a rollback is advised
+    recovered_gpu_hours = models.FloatField(default=0)
+
+    class Meta:
+        indexes = [models.Index(fields=["state"])]
+
+    @property
+    def option(self) -> Option:
+        return msgspec.convert(self.option_body, Option)
+
+    @property
+    def alternatives(self) -> list[Option]:
+        return msgspec.convert(self.alternatives_body, list[Option])
