@@ -5,6 +5,7 @@ global batch: `F3`. Where an order has no W, its B includes it. `F3.1` runs on t
 layer chunk. A device's number is the rank of its process.
 """
 
+import itertools
 import re
 from collections import defaultdict
 from functools import lru_cache
@@ -134,7 +135,7 @@ def dependency_order(plan: Plan) -> list[Task]:
         forwards = [(group, Operation("F", batch, chunk)) for group, chunk in route]
         backwards = [(group, Operation("B", batch, chunk)) for group, chunk in route]
         needs.update(zip(forwards[1:], forwards, strict=False))
-        needs.update(zip(backwards, backwards[1:], strict=False))
+        needs.update(itertools.pairwise(backwards))
 
     remaining = [group.operations[::-1] for group in plan.groups]
     tasks: list[Task] = []

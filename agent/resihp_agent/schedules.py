@@ -1,7 +1,7 @@
 """The standard pipeline schedules, written as plans."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from resihp_agent.plan import Group, Operation, Plan, PlanError
 from resihp_agent.protocol.description import Schedule
@@ -17,7 +17,7 @@ def stage_order(
         # Interleaving deadlocks on a round shorter than the pipeline, so the remainder is spread.
         count = max(1, len(batches) // stages)
         bounds = [-(-len(batches) * part // count) for part in range(count + 1)]
-        rounds = [batches[first:end] for first, end in zip(bounds, bounds[1:], strict=False)]
+        rounds = [batches[first:end] for first, end in pairwise(bounds)]
         warm_up = 2 * warm_up + (chunks - 1) * len(rounds[0])
     work = [(batch, chunk) for part in rounds for chunk in range(chunks) for batch in part]
     forwards = [Operation("F", batch, chunk) for batch, chunk in work]
@@ -55,7 +55,7 @@ def uniform_plan(
         raise PlanError(f"{len(layers)} layer counts do not make {chunks} chunks a stage")
     stages = len(layers) // chunks
     bounds = list(accumulate(layers, initial=0))
-    ranges = list(zip(bounds, bounds[1:], strict=False))
+    ranges = list(pairwise(bounds))
     firsts = list(accumulate(shares, initial=0))
     groups = []
     for stage in range(stages):
