@@ -1,0 +1,5 @@
+"""The browser socket."""
+
+from channels.generic.websocket import AsyncJsonWebsocketConsumer
+
+application = AsyncJsonWebsocketConsumer.as_asgi()

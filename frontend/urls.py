@@ -1,0 +1,5 @@
+"""Addresses of the dashboard's pages."""
+
+from django.urls import URLPattern
+
+urlpatterns: list[URLPattern] = []
