@@ -88,15 +88,18 @@ class Migration(migrations.Migration):
                 ("remedy_body", models.BinaryField()),
                 ("previews", models.JSONField(default=dict)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
+                ("changed_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("decided_at", models.DateTimeField(null=True)),
                 ("decided_by", models.TextField(blank=True)),
                 ("applied_at", models.DateTimeField(null=True)),
                 ("applied_step", models.BigIntegerField(null=True)),
                 ("measured_pause_s", models.FloatField(null=True)),
+                ("baseline_step_s", models.FloatField(null=True)),
                 ("measured_step_s", models.FloatField(null=True)),
                 ("measured_gain", models.FloatField(null=True)),
                 ("fell_short", models.BooleanField(default=False)),
                 ("recovered_gpu_hours", models.FloatField(default=0)),
+                ("credited_samples", models.BigIntegerField(null=True)),
                 (
                     "command",
                     models.OneToOneField(
@@ -139,12 +142,19 @@ class Migration(migrations.Migration):
                 ),
                 ("asked_by", models.TextField(blank=True)),
                 ("without_devices", models.JSONField(default=list)),
+                ("attempt", models.IntegerField(default=0)),
                 ("generation", models.IntegerField(default=0)),
-                ("faults", models.JSONField(default=dict)),
+                ("faults_body", models.JSONField(default=dict)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("answered_at", models.DateTimeField(null=True)),
                 ("advice", models.TextField(blank=True)),
                 ("options_body", models.JSONField(default=list)),
+                (
+                    "incidents",
+                    models.ManyToManyField(
+                        related_name="plan_requests", to="detection.incidentrow"
+                    ),
+                ),
                 (
                     "job",
                     models.ForeignKey(

@@ -1,7 +1,11 @@
+import msgspec
 from django.db import models
 from django.utils import timezone
 
 from cluster.models import Job
+from detection.models import IncidentRow
+from scheduling.core.faults import Faults
+from scheduling.core.options import Option
 from scheduling.models.proposals import Proposal
 
 
@@ -29,10 +33,20 @@ class PlanRequest(models.Model):
     job = models.ForeignKey(Job, models.CASCADE, related_name="plan_requests")
     asked_by = models.TextField(blank=True)  # empty when a fault asked
     without_devices = models.JSONField(default=list)
+    incidents = models.ManyToManyField(IncidentRow, related_name="plan_requests")
+    attempt = models.IntegerField(default=0)
     generation = models.IntegerField(default=0)
-    faults = models.JSONField(default=dict)  # as the planner saw them
+    faults_body = models.JSONField(default=dict)  # as the planner saw them
     created_at = models.DateTimeField(default=timezone.now)
     answered_at = models.DateTimeField(null=True)
     proposal = models.OneToOneField(Proposal, models.SET_NULL, null=True, related_name="request")
     advice = models.TextField(blank=True)  # what to do, or why nothing is proposed
     options_body = models.JSONField(default=list)  # Options, also when none became a proposal
+
+    @property
+    def faults(self) -> Faults:
+        return msgspec.convert(self.faults_body, Faults, str_keys=True)
+
+    @property
+    def options(self) -> list[Option]:
+        return msgspec.convert(self.options_body, list[Option])

@@ -6,6 +6,7 @@ from cluster.models import CommandRow, Job
 from detection.models import IncidentRow
 from scheduling.core.lifecycle import State
 from scheduling.core.options import Option
+from scheduling.core.remedy import Remedy
 
 
 class Proposal(models.Model):
@@ -26,15 +27,18 @@ class Proposal(models.Model):
     command = models.OneToOneField(CommandRow, models.SET_NULL, null=True)
     rolls_back = models.ForeignKey("self", models.SET_NULL, null=True, related_name="rollbacks")
     created_at = models.DateTimeField(default=timezone.now)
+    changed_at = models.DateTimeField(default=timezone.now)  # of its state
     decided_at = models.DateTimeField(null=True)
     decided_by = models.TextField(blank=True)
     applied_at = models.DateTimeField(null=True)
     applied_step = models.BigIntegerField(null=True)
     measured_pause_s = models.FloatField(null=True)
+    baseline_step_s = models.FloatField(null=True)  # measured just before the switch
     measured_step_s = models.FloatField(null=True)
     measured_gain = models.FloatField(null=True)
     fell_short = models.BooleanField(default=False)  # measured, and a rollback is advised
     recovered_gpu_hours = models.FloatField(default=0)
+    credited_samples = models.BigIntegerField(null=True)  # the job's, when that was last added to
 
     class Meta:
         indexes = [models.Index(fields=["state"])]
@@ -46,3 +50,7 @@ class Proposal(models.Model):
     @property
     def alternatives(self) -> list[Option]:
         return msgspec.convert(self.alternatives_body, list[Option])
+
+    @property
+    def remedy(self) -> Remedy:
+        return msgspec.msgpack.decode(self.remedy_body, type=Remedy)
