@@ -54,6 +54,7 @@ class RankStatus(Struct, kw_only=True, omit_defaults=True, gc=False):
     collectives: Count = 0  # entered in this step; in a hang, the culprit has the fewest
     waiting_for: Annotated[tuple[Rank, ...], Meta(max_length=64)] = ()
     detail: Detail = ""  # for a dead rank, how it ended
+    ended_s: Seconds = 0  # for a dead rank, how long ago
     gpu: GpuHealth | None = None
 
 
