@@ -1,0 +1,144 @@
+"""A model, a cluster and its faults: all that the planner knows. docs/planner.md lists the keys."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from resihp_agent.protocol.description import Schedule
+from resihp_agent.protocol.limits import MAX_LAYERS, MAX_RANKS
+
+MAX_STAGE_VISITS = 2**21  # micro-batches x stages at launch
+
+Seconds = Annotated[float, Meta(ge=0, le=1e6)]
+Bytes = Annotated[float, Meta(ge=0, le=1e21)]
+Factor = Annotated[float, Meta(ge=1e-6, le=1e6)]
+Count = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+Device = Annotated[int, Meta(ge=0)]
+
+
+class ScenarioError(ValueError):
+    """The scenario is malformed or contradicts itself."""
+
+
+class Infeasible(Exception):
+    """No plan can run, or the given one cannot. The message says why."""
+
+
+class Part(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a layer, the embedding or the head costs on one healthy device."""
+
+    forward_s: Seconds = 0  # these three for one micro-batch
+    backward_s: Seconds = 0
+    weight_s: Seconds = 0
+    state_bytes: Bytes = 0
+    activation_bytes: Bytes = 0  # for one micro-batch
+    exchange_s: Seconds = 0  # gradient exchange once a step; divides by the TP degree
+    optimizer_s: Seconds = 0  # once a step; divides by the group's speed
+
+
+class Model(Part, frozen=True, kw_only=True, omit_defaults=True):
+    """The inherited fields describe one layer."""
+
+    layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
+    forward_s: Seconds
+    backward_s: Seconds
+    weight_s: Seconds
+    state_bytes: Bytes
+    activation_bytes: Bytes
+    layer_scale: tuple[Factor, ...] = ()  # each layer's F, B and W time, as a multiple of the above
+    embedding: Part = Part()  # goes with the first layer
+    head: Part = Part()  # goes with the last layer
+
+
+class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    tp: Count
+    dp: Count
+    pp: Count
+    layers: tuple[Count, ...] = ()  # of each chunk in model order; an even split if left out
+
+    @property
+    def device_count(self) -> int:
+        return self.tp * self.dp * self.pp
+
+
+class SlowLink(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Extra delay, both ways, between a group that has one of `devices` and one of `peers`."""
+
+    devices: tuple[Device, ...]
+    peers: tuple[Device, ...] = ()  # left out: every other device
+    delay_s: Seconds
+
+
+class Scenario(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str = ""
+    model: Model
+    launch: Launch
+    micro_batches: Annotated[int, Meta(ge=1)]
+    tp_efficiency: dict[Count, Factor]  # its keys are the allowed degrees
+    speeds: tuple[Annotated[float, Meta(ge=0, le=1e6)], ...]  # past the launch's devices: spares
+    transfer_s: Seconds
+    device_bytes: Bytes
+    devices_per_node: Count
+    nodes: tuple[Device, ...] = ()  # each device's node, where not device // devices_per_node
+    slow_links: tuple[SlowLink, ...] = ()
+    overhead_s: Seconds = 0  # of every step, whatever the plan
+    schedule: Schedule | None = None  # at launch; left out: zb-h1, or 1f1b if B includes W
+    split_backward: bool = True  # False: B includes W
+    migration: bool = True  # whether a micro-batch may cross between replicas
+    switch_s: Seconds = 0  # fixed pause of a change of plan
+    switch_bytes_per_s: Annotated[float, Meta(gt=0)] | None = None  # into one device
+
+    def __post_init__(self) -> None:
+        if problem := _model_problem(self) or _cluster_problem(self):
+            raise ScenarioError(problem)
+
+    def node_of(self, device: int) -> int:
+        return self.nodes[device] if self.nodes else device // self.devices_per_node
+
+    def healthy(self) -> "Scenario":
+        """The same job without its faults."""
+        return msgspec.structs.replace(self, speeds=(1.0,) * len(self.speeds), slow_links=())
+
+
+def _model_problem(scenario: Scenario) -> str | None:
+    model, launch = scenario.model, scenario.launch
+    if model.forward_s + model.backward_s + model.weight_s < 1e-12:
+        return "model.forward_s, backward_s and weight_s are all zero"
+    if model.layer_scale and len(model.layer_scale) != model.layers:
+        return f"model.layer_scale has {len(model.layer_scale)} entries for {model.layers} layers"
+    if launch.pp > model.layers:
+        return f"launch.pp is {launch.pp}, but the model has only {model.layers} layers"
+    if launch.layers and (sum(launch.layers) != model.layers or len(launch.layers) % launch.pp):
+        return f"launch.layers must share out {model.layers} layers over {launch.pp} stages"
+    if scenario.micro_batches * launch.pp > MAX_STAGE_VISITS:
+        return f"micro_batches x launch.pp is over the limit of {MAX_STAGE_VISITS:,}"
+    return None
+
+
+def _cluster_problem(scenario: Scenario) -> str | None:
+    launch, devices = scenario.launch, len(scenario.speeds)
+    if launch.tp not in scenario.tp_efficiency:
+        return f"tp_efficiency lacks the launch degree, {launch.tp}"
+    if devices < launch.device_count:
+        return f"speeds has {devices} entries, but tp x dp x pp is {launch.device_count}"
+    if devices > MAX_RANKS:
+        return f"speeds has {devices:,} entries; the limit is {MAX_RANKS:,}"
+    if any(0 < speed < 1e-9 for speed in scenario.speeds):
+        return "a speed must be 0, for a dead device, or at least 1e-9"
+    if scenario.nodes and len(scenario.nodes) != devices:
+        return f"nodes has {len(scenario.nodes)} entries for {devices} devices"
+    if any(d >= devices for link in scenario.slow_links for d in (*link.devices, *link.peers)):
+        return f"slow_links names a device outside 0 to {devices - 1}"
+    return None
+
+
+def parse_scenario(text: bytes, model: Model | None = None) -> Scenario:
+    """Read a scenario's JSON. A given `model` stands in for the file's own."""
+    try:
+        fields = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"))
+        if model is not None and isinstance(fields, dict):
+            fields["model"] = msgspec.to_builtins(model)
+        return msgspec.convert(fields, Scenario, str_keys=True)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ScenarioError(str(error)) from error

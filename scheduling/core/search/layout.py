@@ -1,0 +1,122 @@
+"""What the search moves around: pipelines of stages, before any operation is put in order."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from scheduling.core.cost import cumulative_work_s, group_speed, hop_s
+from scheduling.core.memory import room_for, span_total
+from scheduling.core.scenario import Scenario
+
+
+class Unit(NamedTuple):
+    """A TP group that has no layers yet."""
+
+    devices: tuple[int, ...]
+    speed: float
+
+
+class Stage(NamedTuple):
+    unit: Unit
+    first: int
+    end: int
+
+    @property
+    def layer_count(self) -> int:
+        return self.end - self.first
+
+
+Pipeline = tuple[Stage, ...]
+
+
+class Load(NamedTuple):
+    """What a stage's work takes. Where B includes W, `weight_s` is zero."""
+
+    forward_s: float
+    backward_s: float
+    weight_s: float
+    room: int  # micro-batches that it can hold at once
+    closing_s: float  # optimizer and gradient exchange
+
+    @property
+    def total_s(self) -> float:
+        return self.forward_s + self.backward_s + self.weight_s
+
+
+class Costs:
+    """A scenario's cost model, in the form that the search asks it millions of times."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        self.layers = scenario.model.layers
+        self.degrees = sorted(scenario.tp_efficiency)
+        forward, backward, weight = cumulative_work_s(scenario.model)
+        if not scenario.split_backward:
+            backward, weight = backward + weight, 0 * weight
+        self._below: list[list[float]] = [row.tolist() for row in (forward, backward, weight)]
+        self.forward_below_s = self._below[0]
+        self.total_below_s: list[float] = (forward + backward + weight).tolist()
+        self._loads: dict[tuple[int, float, int, int], Load] = {}
+
+    def unit(self, devices: Iterable[int]) -> Unit:
+        members = tuple(sorted(devices))
+        return Unit(members, group_speed(self.scenario, members))
+
+    def load(self, degree: int, speed: float, first: int, end: int) -> Load:
+        key = (degree, speed, first, end)
+        if (known := self._loads.get(key)) is not None:
+            return known
+        model = self.scenario.model
+        forward_s, backward_s, weight_s = ((row[end] - row[first]) / speed for row in self._below)
+        closing_s = span_total(model, "optimizer_s", first, end) / speed
+        if self.scenario.launch.dp > 1:
+            closing_s += span_total(model, "exchange_s", first, end) / degree
+        room = room_for(self.scenario, degree, first, end)
+        self._loads[key] = Load(forward_s, backward_s, weight_s, room, closing_s)
+        return self._loads[key]
+
+    def loads(self, stages: Iterable[Stage]) -> tuple[Load, ...]:
+        return tuple([self.load(len(u.devices), u.speed, first, end) for u, first, end in stages])
+
+    def hops_s(self, stages: Sequence[Stage]) -> tuple[float, ...]:
+        """The delay after each stage but the last."""
+        if not self.scenario.slow_links:
+            return (self.scenario.transfer_s,) * (len(stages) - 1)
+        ends = pairwise(stage.unit.devices for stage in stages)
+        return tuple(hop_s(self.scenario, sender, receiver) for sender, receiver in ends)
+
+    def by_node(self, devices: Iterable[int]) -> list[list[int]]:
+        """The living ones among `devices`, node by node, the fastest first."""
+        speeds, nodes = self.scenario.speeds, defaultdict(list)
+        for device in sorted(devices, key=lambda d: (-speeds[d], d)):
+            if speeds[device] > 0:
+                nodes[self.scenario.node_of(device)].append(device)
+        return list(nodes.values())
+
+
+def stack(units: Iterable[Unit], counts: Iterable[int]) -> Pipeline:
+    """Give the units consecutive layers. One that gets none is left out."""
+    stages, first = [], 0
+    for unit, count in zip(units, counts, strict=True):
+        if count:
+            stages.append(Stage(unit, first, first + count))
+            first += count
+    return tuple(stages)
+
+
+def devices_of(pipelines: Iterable[Pipeline]) -> Iterator[int]:
+    return (device for stages in pipelines for stage in stages for device in stage.unit.devices)
+
+
+def apportion(total: int, start: Sequence[int], time_s: Callable[[int, int], float]) -> list[int]:
+    """Raise the shares in `start` to `total`, keeping the largest `time_s(taker, share)` least."""
+    shares = list(start)
+    queue = [(time_s(taker, share + 1), taker) for taker, share in enumerate(shares)]
+    heapq.heapify(queue)
+    for _ in range(total - sum(shares)):
+        taker = queue[0][1]
+        shares[taker] += 1
+        heapq.heapreplace(queue, (time_s(taker, shares[taker] + 1), taker))
+    return shares
