@@ -1,0 +1,42 @@
+"""torchtitan. Every rank prints each step, with a throughput and the time, but no duration."""
+
+import re
+from collections.abc import Iterator
+from math import prod
+
+from resihp_agent.logs.events import Event, Layout, Pause, Sighting, Start
+from resihp_agent.logs.frameworks.base import clock_before, speaker_of
+
+_STEP = re.compile(r"step: *(\d{1,15}) +loss:.{0,200}?\b[tw]ps: *(\d[\d,]{0,20})(?=\s)")
+_MESH = re.compile(r"device mesh with \[([^\]]{1,200})\], \[([\d, ]{1,100})\]")
+_DEGREE = re.compile(r"\b(pp|dp_replicate|dp_shard|cp|tp)=(\d{1,6})")
+
+
+class Torchtitan:
+    keywords = ("ps: ", "Training starts at step", "device mesh with", "Saving the checkpoint")
+
+    def parse(self, line: str) -> Iterator[Event]:
+        if found := _STEP.search(line):
+            if "validat" in line[: found.start()].lower():
+                yield Pause("evaluation_s")
+                return
+            yield Sighting(
+                step=int(found[1]),
+                clock_s=clock_before(line, found.start()),
+                throughput=float(found[2].replace(",", "")),
+                speaker=speaker_of(line),
+            )
+        elif "Training starts at step" in line:
+            yield Start(speaker_of(line))
+        elif "Saving the checkpoint" in line:
+            yield Pause("checkpoint_s")
+        elif "device mesh with" in line and (sizes := _mesh(line)):
+            dp = prod(size for axis, size in sizes.items() if axis.startswith("dp"))
+            yield Layout(sizes.get("tp", 1), sizes.get("pp", 1), dp, sizes.get("cp", 1))
+
+
+def _mesh(line: str) -> dict[str, int]:
+    if mesh := _MESH.search(line):
+        axes, sizes = re.findall(r"\w+", mesh[1]), re.findall(r"\d+", mesh[2])
+        return dict(zip(axes, map(int, sizes), strict=False))
+    return {axis: int(size) for axis, size in _DEGREE.findall(line)}

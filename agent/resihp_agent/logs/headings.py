@@ -1,0 +1,81 @@
+"""What a column's heading, or a JSON key, says about its values."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from resihp_agent.logs.values import UNITS_S, tidy
+
+_STEP = "(global )?(step|iter|iteration|it|batch|update)s?"
+_TIME = "(time|times|timing|duration|latency|walltime|wall time|elapsed|elapsed time)"
+# Each role's spellings, the most telling first. They match a heading's words, less any unit.
+_ROLES = {
+    "duration": [
+        f"{_STEP} {_TIME}|{_TIME} {_STEP}|(step|iter)time|end to end",
+        "duration|latency|dt",
+    ],
+    "rate": [f"{_STEP} rate"],
+    "elapsed": ["(total )?(elapsed( time)?|time elapsed|runtime|relative time.*|cumulative time)"],
+    "moment": ["time ?stamp|wall ?(time|clock)|date ?time|date|ts|unix time|logged at|end time"],
+    "time": ["time|t|"],  # the values tell whether it is a duration or a clock
+    "value": ["value"],  # TensorBoard's name for whatever the chart showed
+    "step": [
+        "global steps?( max steps)?|current steps?|optimizer steps?",
+        "(step|iter|iteration|update)s?( (no|num|number|id|idx|index|count))?",
+        "it|batch( (no|num|number|id|idx|index))?",
+    ],
+    "epoch": ["epoch"],
+    "rank": ["(global )?rank( id)?"],
+    "node": ["(node|host) ?(name)?"],
+    "job": ["(job|run)( name)?"],
+    "attempt": ["attempt|restart( count)?"],
+    "data_wait_s": ["data (wait|loading)( time)?|data time"],
+    "checkpoint_s": ["(checkpoint|save)( time| duration)"],
+    "evaluation_s": ["(eval|evaluation)( time| duration)"],
+    "evaluated": ["(eval|val|valid|validation) loss"],
+}
+TIMING_ROLES = ("duration", "rate", "time", "elapsed", "moment")
+_FILLERS = {"train", "training", "trainer", "per", "in", "of", "avg", "average", "mean", "utc"}
+
+
+class Heading(NamedTuple):
+    role: str
+    doubt: int  # among columns of one role, the lowest is read
+    unit_s: float | None
+    run: str  # Weights & Biases puts each run's name before its columns
+
+
+@lru_cache(maxsize=4096)
+def read_heading(text: str) -> Heading | None:
+    run, _, title = tidy(text).rpartition(" - ")
+    if title.upper().endswith(("__MIN", "__MAX")):
+        return None
+    # "perf/step_time" has a section's name before the slash, but "s/it" has none.
+    section, _, leaf = title.rpartition("/")
+    titles = [title] if re.match("(?i)eval|val|test", section) else [title, leaf]
+    for candidate in titles:
+        words, unit_s = _words(candidate)
+        for role, spellings in _ROLES.items():
+            for doubt, spelling in enumerate(spellings):
+                if (words or unit_s) and re.fullmatch(spelling, words):
+                    return Heading(role, doubt, unit_s, run)
+    return None
+
+
+def _words(title: str) -> tuple[str, float | None]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title).lower()
+    words = [word for word in re.findall(r"[^\W_]+", spaced) if word not in _FILLERS]
+    units = [word for word in words if word in UNITS_S and (len(word) > 1 or word in "sh")]
+    if len(units) != 1:
+        return " ".join(words), None
+    rest = " ".join(word for word in words if word != units[0])
+    if re.fullmatch(_STEP, rest):  # step_s and s/it are durations, but it/s is a rate
+        per_second = words[-1] == units[0] and re.search(r"/|per", spaced)
+        rest += " rate" if per_second else " time"
+    elif rest in ("checkpoint", "save", "eval", "evaluation"):
+        rest += " time"
+    return rest, UNITS_S[units[0]]
+
+
+def has_timing(names: list[str]) -> bool:
+    return any((heading := read_heading(n)) and heading.role in TIMING_ROLES for n in names)

@@ -1,0 +1,103 @@
+"""Step times from clock readings.
+
+A clock that shows whole seconds turns steady steps of 1.4 s into 1, 2, 1, 1, 2. So intervals that
+differ by no more than a tick are averaged, over enough ticks to leave an error of 2%. Any other
+interval keeps its own time, and so a spike stays one spike.
+"""
+
+from statistics import median_low
+from typing import NamedTuple
+
+from resihp_agent.logs.events import Sighting
+
+_TICKS_S = (60.0, 1.0, 0.1, 0.01, 0.001, 1e-6)
+_TICKS_TO_AVERAGE = 50
+_MAX_HELD = 1_000
+_DAY_S = 86_400
+
+
+class Sample(NamedTuple):
+    step: int
+    sighting: Sighting
+    pauses: frozenset[str]
+    step_s: float = 0.0
+
+
+class _Interval(NamedTuple):
+    sample: Sample
+    steps: int
+    length_s: float
+
+
+class Stopwatch:
+    """Times the samples of one attempt, which come in step order."""
+
+    def __init__(self) -> None:
+        self._ticks_s = list(_TICKS_S)
+        self._last: tuple[int, float] | None = None  # step and clock
+        self._first: Sample | None = None
+        self._held: list[_Interval] = []
+        self._held_s = 0.0
+        self._mean_s = 0.0
+
+    def add(self, sample: Sample, clock_s: float) -> list[Sample]:
+        while len(self._ticks_s) > 1 and not _is_multiple(clock_s, self._ticks_s[0]):
+            del self._ticks_s[0]
+        last, self._last = self._last, (sample.step, clock_s)
+        if last is None:
+            self._first = sample
+            return []
+        steps, length_s = sample.step - last[0], clock_s - last[1]
+        if length_s < -_DAY_S / 2:  # a time of day, past midnight
+            length_s += _DAY_S
+        if length_s < 0:  # the clock was set back
+            return []
+        interval = _Interval(sample, steps, length_s)
+        if self._first:
+            self._hold_first(self._first, interval)
+            self._first = None
+        self._held.append(interval)
+        self._held_s += length_s
+        enough_s = _TICKS_TO_AVERAGE * self._ticks_s[0]
+        if len(self._held) >= _MAX_HELD or (
+            self._held_s >= enough_s and sum(i.length_s for i in self._alike()) >= enough_s
+        ):
+            return self.flush()
+        return []
+
+    def flush(self) -> list[Sample]:
+        if not self._held:
+            return []
+        alike = self._alike()
+        steps, total_s = sum(i.steps for i in alike), sum(i.length_s for i in alike)
+        # Too few ticks say less than the last mean does, unless they contradict it.
+        if not self._mean_s or abs(total_s - steps * self._mean_s) > self._ticks_s[0]:
+            self._mean_s = total_s / steps
+        averaged = {interval.sample.step for interval in alike}
+        held, self._held, self._held_s = self._held, [], 0.0
+        return [
+            sample._replace(step_s=self._mean_s if sample.step in averaged else length_s / steps)
+            for sample, steps, length_s in held
+        ]
+
+    def _hold_first(self, first: Sample, second: _Interval) -> None:
+        """The first reading ends no interval, but its elapsed time or throughput can time it."""
+        seen, then = first.sighting, second.sample.sighting
+        if seen.since_start and seen.clock_s is not None and first.step:
+            self._held.append(_Interval(first, min(first.step, second.steps), seen.clock_s))
+        elif seen.throughput and then.throughput:
+            length_s = second.length_s * then.throughput / seen.throughput
+            self._held.append(_Interval(first, second.steps, length_s))
+
+    def _alike(self) -> list[_Interval]:
+        typical_s = median_low(i.length_s / i.steps for i in self._held)
+        slack_s = 1.5 * self._ticks_s[0]
+        return [
+            interval
+            for interval in self._held
+            if abs(interval.length_s / interval.steps - typical_s) <= slack_s / interval.steps
+        ]
+
+
+def _is_multiple(value: float, tick: float) -> bool:
+    return abs(value - round(value / tick) * tick) < 1e-6
