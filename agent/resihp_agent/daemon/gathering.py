@@ -1,0 +1,62 @@
+"""Holds each step's records until the node's other ranks have sent theirs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from resihp_agent.daemon.roster import Member, Roster
+from resihp_agent.protocol.records import StepRecord
+
+LINGER_S = 1.0
+MAX_HELD_STEPS = 64  # of one job
+
+
+@dataclass
+class Gathered:
+    """One step of one job. Receipts say whom to tell, once it is spooled."""
+
+    opened: float
+    records: list[StepRecord] = field(default_factory=list)
+    receipts: list[tuple[Member, int]] = field(default_factory=list)
+
+
+class Gatherer:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._held: dict[str, dict[tuple[int, int], Gathered]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def add(self, record: StepRecord, sender: Member, sequence: int, now: float) -> None:
+        steps = self._held.setdefault(record.job, {})
+        gathered = steps.setdefault((record.attempt, record.step), Gathered(now))
+        gathered.records.append(record)
+        gathered.receipts.append((sender, sequence))
+        sender.last_step, sender.overdue = record.step, False
+
+    def take_ready(self, now: float) -> list[Gathered]:
+        """Steps that are complete or have waited long enough, each job's in order."""
+        ready = []
+        for job, steps in list(self._held.items()):
+            members = self._roster.present(job)
+            for attempt, step in sorted(steps):
+                awaited = [member for member in members if _is_awaited(member, attempt, step)]
+                waited_s = now - steps[attempt, step].opened
+                if awaited and waited_s < LINGER_S and len(steps) <= MAX_HELD_STEPS:
+                    break
+                for member in awaited:
+                    member.overdue = True
+                ready.append(steps.pop((attempt, step)))
+            if not steps:
+                del self._held[job]
+        return ready
+
+    def take_all(self, jobs: Iterable[str] | None = None) -> list[Gathered]:
+        held = [self._held.pop(job, {}) for job in jobs or list(self._held)]
+        return [steps[key] for steps in held for key in sorted(steps)]
+
+
+def _is_awaited(member: Member, attempt: int, step: int) -> bool:
+    """Not a rank that missed the last step: one rank may report for its whole group."""
+    reporting = member.rank is not None and member.outcome is None and not member.overdue
+    return reporting and member.attempt == attempt and member.last_step < step

@@ -1,0 +1,69 @@
+"""Opens the local socket and the spool's directory, so that other users cannot interfere."""
+
+import fcntl
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from resihp_agent import local
+from resihp_agent.dispatch import UsageError
+
+
+@contextmanager
+def claimed_directory(directory: Path) -> Iterator[None]:
+    """A directory for this daemon alone."""
+    _make_directory(directory, 0o700)
+    with _locked(directory / "lock", f"another daemon is using {directory}"):
+        yield
+
+
+@contextmanager
+def listening(path: Path, group: str | None) -> Iterator[socket.socket]:
+    """A socket open to this user, and to `group` if one is given."""
+    _make_directory(path.parent, 0o755 if group else 0o700)
+    taken = f"another daemon is listening on {path}"
+    with _locked(path.with_name(f"{path.name}.lock"), taken), socket.socket(socket.AF_UNIX) as own:
+        if path.is_socket():
+            path.unlink()  # left by a daemon that was killed
+        try:
+            own.bind(str(path))
+            # Nobody can connect before `listen`, so there is no moment with wider access.
+            if group:
+                shutil.chown(path, group=group)
+            path.chmod(0o660 if group else 0o600)
+        except (OSError, LookupError) as error:
+            raise UsageError(f"cannot listen on {path}: {error}") from None
+        own.listen(socket.SOMAXCONN)
+        try:
+            yield own
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _make_directory(directory: Path, mode: int) -> None:
+    try:
+        if directory.is_relative_to(local.user_directory()):
+            local.user_directory().mkdir(0o711, exist_ok=True)
+            local.check_private(local.user_directory())
+        directory.mkdir(mode, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot use {directory}: {error}") from None
+
+
+@contextmanager
+def _locked(path: Path, taken: str) -> Iterator[None]:
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    except OSError as error:
+        raise UsageError(f"cannot use {path.parent}: {error}") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(taken) from None
+        yield
+    finally:
+        os.close(descriptor)

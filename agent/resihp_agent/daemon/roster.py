@@ -1,0 +1,119 @@
+"""Which processes of which jobs are on this node, and how they are doing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from resihp_agent import local
+from resihp_agent.protocol.frames import GpuHealth, JobBeat, RankStatus
+from resihp_agent.protocol.limits import MAX_SECONDS
+
+SILENT_AFTER_S = 5.0
+KEEP_ENDED_S = 600.0
+MAX_JOBS = 64
+MAX_LINKS_PER_JOB = 1_024
+
+
+class JoinError(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Member:
+    """One link. It stays on the roster after its end, so that the server hears of that."""
+
+    job: str
+    attempt: int
+    rank: int | None
+    uid: int
+    pid: int
+    heard: float
+    beat: local.Beat = field(default_factory=local.Beat)
+    outcome: Literal["dead", "finished"] | None = None
+    detail: str = ""
+    ended: float = 0.0
+    present: bool = True  # False once the outcome is final
+    last_step: int = -1  # that it sent
+    overdue: bool = False  # its node's last step went without it
+
+    def end(self, finished: bool, detail: str, when: float) -> None:
+        self.outcome = "finished" if finished else "dead"
+        self.detail, self.ended = detail, when
+
+    def status(self, now: float, gpu: GpuHealth | None) -> RankStatus:
+        assert self.rank is not None
+        quiet_s = now - self.heard
+        unheard_s = quiet_s if self.outcome else max(0.0, quiet_s - local.BEAT_S)
+        return RankStatus(
+            rank=self.rank,
+            state=self.outcome or ("silent" if quiet_s > SILENT_AFTER_S else "alive"),
+            step=self.beat.step,
+            phase=self.beat.phase,
+            stalled_s=min(self.beat.stalled_s + unheard_s, MAX_SECONDS),
+            collectives=self.beat.collectives,
+            waiting_for=self.beat.waiting_for,
+            detail=self.detail,
+            ended_s=min(now - self.ended, MAX_SECONDS) if self.outcome else 0,
+            gpu=gpu,
+        )
+
+
+class Roster:
+    def __init__(self) -> None:
+        self._jobs: dict[str, list[Member]] = {}
+
+    def present(self, job: str) -> list[Member]:
+        return [member for member in self._jobs.get(job, ()) if member.present]
+
+    def check_owner(self, job: str, uid: int) -> None:
+        """On a shared node, a running job is its user's. Root may run its executor."""
+        if uid != 0 and any(member.uid not in (0, uid) for member in self.present(job)):
+            raise JoinError(f"another user is running a job named {job!r} on this node")
+
+    def join(self, newcomer: Member) -> None:
+        self.check_owner(newcomer.job, newcomer.uid)
+        members = [m for m in self._jobs.get(newcomer.job, ()) if not _replaces(newcomer, m)]
+        if len(members) >= MAX_LINKS_PER_JOB:
+            raise JoinError(f"a job may have {MAX_LINKS_PER_JOB} processes on a node")
+        if newcomer.job not in self._jobs and len(self._jobs) >= MAX_JOBS:
+            ended = next((job for job in self._jobs if not self.present(job)), None)
+            if ended is None:
+                raise JoinError(f"a node may run {MAX_JOBS} jobs at once")
+            del self._jobs[ended]
+        self._jobs[newcomer.job] = [*members, newcomer]
+
+    def depart(self, member: Member) -> bool:
+        """True if that was the clean end of the member's attempt on this node."""
+        member.present = False
+        members = self._jobs.get(member.job, [])
+        if member not in members:
+            return False
+        if member.rank is None:
+            members.remove(member)
+            return False
+        ranks = [m for m in members if m.rank is not None and m.attempt == member.attempt]
+        return all(not m.present and m.outcome == "finished" for m in ranks)
+
+    def beats(self, now: float, gpu_of: Callable[[Member], GpuHealth | None]) -> list[JobBeat]:
+        beats = []
+        for job, members in self._jobs.items():
+            ranks = [member for member in members if member.rank is not None]
+            attempt = max((member.attempt for member in ranks or members), default=None)
+            if attempt is not None:
+                statuses = [m.status(now, gpu_of(m)) for m in ranks if m.attempt == attempt]
+                statuses.sort(key=lambda status: status.rank)
+                beats.append(JobBeat(job=job, attempt=attempt, ranks=statuses))
+        return beats
+
+    def forget_ended(self, now: float) -> None:
+        for job, members in list(self._jobs.items()):
+            if all(not m.present and now - m.ended > KEEP_ENDED_S for m in members):
+                del self._jobs[job]
+
+
+def _replaces(newcomer: Member, old: Member) -> bool:
+    if newcomer.rank is None or old.rank is None:
+        return False
+    if old.attempt < newcomer.attempt:
+        return True
+    return old.attempt == newcomer.attempt and old.rank == newcomer.rank

@@ -1,0 +1,71 @@
+"""What a daemon needs to know."""
+
+import ipaddress
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+
+from resihp_agent import local
+from resihp_agent.dispatch import UsageError
+from resihp_agent.protocol.frames import SOCKET_PATH
+from resihp_agent.protocol.limits import Name
+
+DEFAULT_SPOOL_BYTES = 256 * 2**20
+_SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
+
+
+def default_spool_dir() -> Path:
+    """On the node's own disk: home directories are often shared between nodes."""
+    return local.user_directory() / "spool"
+
+
+@dataclass(frozen=True)
+class DaemonSettings:
+    server: str  # as in a browser: https://resihp.example.org
+    token: str = field(repr=False)
+    node: str = field(default_factory=socket.gethostname)
+    socket_path: Path = field(default_factory=local.user_socket)
+    spool_dir: Path = field(default_factory=default_spool_dir)
+    spool_bytes: int = DEFAULT_SPOOL_BYTES
+    socket_group: str | None = None  # whose members may connect too
+    ca_file: Path | None = None  # trusted instead of the system's certificate authorities
+    flush_s: float = 5.0  # how long a stopping daemon tries to deliver its spool
+
+    def __post_init__(self) -> None:
+        try:
+            address = urlsplit(self.server)
+            valid = address.scheme in _SCHEMES and address.hostname and address.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise UsageError(f"the server must look like https://HOST[:PORT], not {self.server!r}")
+        if not (self.token and self.token.isascii() and self.token.isprintable()):
+            raise UsageError("the token must be one line, as `resihp token create` printed it")
+        try:
+            msgspec.convert(self.node, Name)
+        except msgspec.ValidationError:
+            raise UsageError(f"{self.node!r} cannot be the name of a node") from None
+        if self.spool_bytes <= 0:
+            raise UsageError("the size of the spool must be positive")
+
+    @property
+    def url(self) -> str:
+        address = urlsplit(self.server)
+        return (
+            f"{_SCHEMES[address.scheme]}://{address.netloc}{address.path.rstrip('/')}{SOCKET_PATH}"
+        )
+
+    @property
+    def encrypted(self) -> bool:
+        return self.url.startswith("wss:")
+
+    @property
+    def loopback(self) -> bool:
+        host = urlsplit(self.server).hostname or ""
+        try:
+            return ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            return host == "localhost"

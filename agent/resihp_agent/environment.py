@@ -1,0 +1,46 @@
+"""What launchers tell a process about its job."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def job_name() -> str:
+    """A name on which all ranks agree, and which differs between launches where that is known."""
+    if name := os.environ.get("RESIHP_JOB"):
+        return name
+    if slurm_id := os.environ.get("SLURM_JOB_ID"):
+        return f"{os.environ.get('SLURM_JOB_NAME', 'slurm')}-{slurm_id}"
+    script = Path(sys.argv[0]).stem or "python"
+    run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    return script if run_id == "none" else f"{script}-{run_id[:8]}"
+
+
+def attempt() -> int:
+    """Counts relaunches and torchrun's own restarts within them, without ever repeating."""
+    relaunches = _number("RESIHP_ATTEMPT", "SLURM_RESTART_COUNT") or 0
+    tries_per_launch = (_number("TORCHELASTIC_MAX_RESTARTS") or 0) + 1
+    return relaunches * tries_per_launch + (_number("TORCHELASTIC_RESTART_COUNT") or 0)
+
+
+def generation() -> int:
+    """Of the plan under which the job was launched."""
+    return _number("RESIHP_GENERATION") or 0
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank = _number("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+    return rank or 0, _number("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE") or 1
+
+
+def ranks_per_node() -> int | None:
+    return _number("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+
+
+def _number(*names: str) -> int | None:
+    """The first of these variables that holds a whole number."""
+    values = (os.environ.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdecimal()), None)
