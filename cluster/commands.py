@@ -1,5 +1,6 @@
 """Sending commands to jobs, and reading their answers."""
 
+from collections.abc import Collection
 from datetime import datetime, timedelta
 
 import msgspec
@@ -23,6 +24,20 @@ def send(job: Job, command: Command, now: datetime, lifetime_s: float) -> Comman
 
 def close(command_id: int, now: datetime) -> None:
     CommandRow.objects.filter(pk=command_id, closed_at=None).update(closed_at=now)
+
+
+def still_open(now: datetime) -> list[tuple[int, str]]:
+    """The id and the job's name of each command that nodes should have."""
+    rows = CommandRow.objects.filter(closed_at=None, expires_at__gt=now)
+    return list(rows.values_list("pk", "job__name"))
+
+
+def body(command_id: int) -> object:
+    return CommandRow.objects.values_list("body", flat=True).get(pk=command_id)
+
+
+def mark_delivered(command_ids: Collection[int], now: datetime) -> None:
+    CommandRow.objects.filter(pk__in=command_ids, delivered_at=None).update(delivered_at=now)
 
 
 def answers(job: Job, command_id: int) -> list[CommandResult | ProbeResult]:

@@ -1,8 +1,13 @@
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support.server import running_server
+
+DATABASE_FIXTURES = {"db", "transactional_db", "server", "module_server", "start_server"}
 
 settings.register_profile(
     "seeded",
@@ -23,3 +28,65 @@ def reference_dir():
     if not (folder / "data").is_dir():
         pytest.skip(f"no reference data in {folder}; set RESIHP_REFERENCE_DIR")
     return folder
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m picks its tests
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("django_db") or DATABASE_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.database)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_home(tmp_path_factory):
+    """No command that a test runs may reach the user's own installation."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RESIHP_DATA_DIR", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings(django_db_modify_db_settings, tmp_path_factory):
+    """SQLite in a file, as in production. In memory, threads fail instead of waiting."""
+    from django.conf import settings as django_settings
+
+    django_settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]  # quick
+    database = django_settings.DATABASES["default"]
+    if "sqlite" in database["ENGINE"]:
+        database["NAME"] = str(tmp_path_factory.mktemp("database") / "test.sqlite3")
+        database.setdefault("TEST", {})["NAME"] = database["NAME"]
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """Starts a real server, given flags and environment variables."""
+    with ExitStack() as stack:
+        yield lambda *flags, **environment: stack.enter_context(
+            running_server(tmp_path / "server", *flags, **environment)
+        )
+
+
+@pytest.fixture
+def server(start_server):
+    return start_server()
+
+
+@pytest.fixture(scope="module")
+def module_server(tmp_path_factory):
+    """One server for a module's tests, which keep apart by their jobs' names."""
+    with running_server(tmp_path_factory.mktemp("server")) as shared:
+        yield shared
+
+
+@pytest.fixture
+def api(db):
+    """`api(role)` is an API client with a new token of that role. `api(None)` has none."""
+    from rest_framework.test import APIClient
+
+    from cluster.access import create_token
+
+    def client(role, job=""):
+        bearer = f"Bearer {create_token(role, role, 'test', job)}" if role else None
+        return APIClient(headers={"Authorization": bearer} if bearer else None)
+
+    return client

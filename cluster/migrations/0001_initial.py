@@ -13,6 +13,14 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
+            name="Change",
+            fields=[
+                ("key", models.BigIntegerField(primary_key=True, serialize=False)),
+                ("stamp", models.CharField(max_length=32)),
+                ("at", models.DateTimeField(db_index=True)),
+            ],
+        ),
+        migrations.CreateModel(
             name="Job",
             fields=[
                 (
@@ -31,6 +39,23 @@ class Migration(migrations.Migration):
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("last_record_at", models.DateTimeField(null=True)),
                 ("ended_at", models.DateTimeField(null=True)),
+                ("raw_bytes", models.BigIntegerField(default=0)),
+                ("pruned_attempt", models.IntegerField(default=-1)),
+                ("pruned_step", models.BigIntegerField(default=-1)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="LoginAttempt",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("username_digest", models.CharField(db_index=True, max_length=64)),
+                ("address", models.TextField(db_index=True)),
+                ("at", models.DateTimeField(default=django.utils.timezone.now)),
             ],
         ),
         migrations.CreateModel(
@@ -51,6 +76,27 @@ class Migration(migrations.Migration):
                 ("spooled_bytes", models.BigIntegerField(default=0)),
                 ("drained_at", models.DateTimeField(null=True)),
                 ("drain_reason", models.TextField(blank=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Pulse",
+            fields=[
+                ("id", models.UUIDField(primary_key=True, serialize=False)),
+                (
+                    "kind",
+                    models.CharField(
+                        choices=[("listener", "Listener"), ("worker", "Worker")], max_length=16
+                    ),
+                ),
+                ("at", models.DateTimeField()),
+                ("steady_since", models.DateTimeField()),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Setting",
+            fields=[
+                ("name", models.CharField(max_length=64, primary_key=True, serialize=False)),
+                ("value", models.TextField()),
             ],
         ),
         migrations.CreateModel(
@@ -108,6 +154,22 @@ class Migration(migrations.Migration):
                         to=settings.AUTH_USER_MODEL,
                     ),
                 ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Lease",
+            fields=[
+                (
+                    "job",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        related_name="lease",
+                        serialize=False,
+                        to="cluster.job",
+                    ),
+                ),
+                ("holder", models.IntegerField()),
             ],
         ),
         migrations.CreateModel(
@@ -183,6 +245,27 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="SignInLink",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("digest", models.CharField(max_length=64, unique=True)),
+                ("expires_at", models.DateTimeField()),
+                (
+                    "user",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
             name="Step",
             fields=[
                 (
@@ -195,6 +278,7 @@ class Migration(migrations.Migration):
                 ("step", models.BigIntegerField()),
                 ("ranks", models.BinaryField()),
                 ("received_at", models.DateTimeField()),
+                ("size_bytes", models.BigIntegerField(default=0)),
                 (
                     "job",
                     models.ForeignKey(
@@ -225,6 +309,33 @@ class Migration(migrations.Migration):
                     ),
                 ),
             ],
+        ),
+        migrations.CreateModel(
+            name="Description",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("attempt", models.IntegerField()),
+                ("body", models.JSONField()),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="descriptions",
+                        to="cluster.job",
+                    ),
+                ),
+            ],
+            options={
+                "constraints": [
+                    models.UniqueConstraint(fields=("job", "attempt"), name="one_description")
+                ],
+            },
         ),
         migrations.CreateModel(
             name="AppliedPlan",

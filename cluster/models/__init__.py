@@ -1,20 +1,28 @@
-from cluster.models.access import Account, Role, Token
+from cluster.models.access import Account, LoginAttempt, Role, SignInLink, Token
 from cluster.models.audit import AuditEntry
 from cluster.models.commands import AppliedPlan, CommandRow, Report
-from cluster.models.jobs import Job
+from cluster.models.jobs import Description, Job
 from cluster.models.nodes import Node, Presence
+from cluster.models.service import Change, Lease, Pulse, Setting
 from cluster.models.steps import Step, StepData
 
 __all__ = [
     "Account",
     "AppliedPlan",
     "AuditEntry",
+    "Change",
     "CommandRow",
+    "Description",
     "Job",
+    "Lease",
+    "LoginAttempt",
     "Node",
     "Presence",
+    "Pulse",
     "Report",
     "Role",
+    "Setting",
+    "SignInLink",
     "Step",
     "StepData",
     "Token",

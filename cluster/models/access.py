@@ -26,3 +26,20 @@ class Account(models.Model):
 
     user = models.OneToOneField(settings.AUTH_USER_MODEL, models.CASCADE, related_name="account")
     role = models.CharField(max_length=16, choices=Role)
+
+
+class SignInLink(models.Model):
+    """A link that signs its user in once. Only the digest of its key is stored."""
+
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
+    digest = models.CharField(max_length=64, unique=True)
+    expires_at = models.DateTimeField()
+
+
+class LoginAttempt(models.Model):
+    """A recent login that failed, or is still being checked."""
+
+    # A digest, because people type passwords into the name field.
+    username_digest = models.CharField(max_length=64, db_index=True)
+    address = models.TextField(db_index=True)
+    at = models.DateTimeField(default=timezone.now)

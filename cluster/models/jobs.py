@@ -16,7 +16,28 @@ class Job(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     last_record_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)  # cleared when a later attempt starts
+    raw_bytes = models.BigIntegerField(default=0)  # of the steps that retention has not yet pruned
+    pruned_attempt = models.IntegerField(default=-1)  # with `pruned_step`, the last one pruned
+    pruned_step = models.BigIntegerField(default=-1)
 
     @property
     def record(self) -> JobRecord:
         return msgspec.convert({**self.description, "job": self.name}, JobRecord)
+
+    def record_for(self, attempt: int) -> JobRecord:
+        """The latest job record of that attempt or, failing that, of an earlier one."""
+        if attempt >= self.description.get("attempt", 0):
+            return self.record
+        earlier = self.descriptions.filter(attempt__lte=attempt).order_by("-attempt").first()
+        return msgspec.convert(earlier.body, JobRecord) if earlier else JobRecord(job=self.name)
+
+
+class Description(models.Model):
+    """The latest job record of one attempt."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="descriptions", db_index=False)
+    attempt = models.IntegerField()
+    body = models.JSONField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["job", "attempt"], name="one_description")]

@@ -11,6 +11,7 @@ class Step(models.Model):
     step = models.BigIntegerField()
     ranks = models.BinaryField()  # little-endian bitmap, which makes a repeat change nothing
     received_at = models.DateTimeField()  # its latest new record
+    size_bytes = models.BigIntegerField(default=0)  # as counted against the disk budget
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["job", "attempt", "step"], name="one_step")]

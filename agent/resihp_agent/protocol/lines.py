@@ -25,8 +25,12 @@ class RecordError(ValueError):
         self.line, self.field, self.detail = line, field, detail
 
 
-def explain(error: msgspec.ValidationError, line: int) -> RecordError:
-    """Split msgspec's message into the field and the complaint."""
+def explain(error: Exception, line: int) -> RecordError:
+    """Split a decoder's message into the field and the complaint."""
+    if isinstance(error, RecursionError):
+        return RecordError(line, None, "nested too deeply")
+    if isinstance(error, UnicodeError):
+        return RecordError(line, None, "not valid UTF-8")
     location = _LOCATION.search(str(error))
     path = location.group(1) if location else ""
     detail = _LOCATION.sub("", str(error))
@@ -34,7 +38,7 @@ def explain(error: msgspec.ValidationError, line: int) -> RecordError:
         path, detail = f"{path}.{missing.group(1)}".lstrip("."), "this field is required"
     elif "matching regex" in detail:
         detail = "text must hold no control characters"
-    elif path == "type":
+    elif path == "type" and line:
         detail = "expected one of job, step, result, probe, end"
     return RecordError(line, path or None, detail[:300])
 
@@ -52,14 +56,8 @@ def check_description(record: JobRecord, line: int) -> None:
 def parse_line(text: bytes, line: int) -> Record:
     try:
         record = _decode(text)
-    except msgspec.ValidationError as error:
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise explain(error, line) from None
-    except RecursionError:
-        raise RecordError(line, None, "nested too deeply") from None
-    except UnicodeError:
-        raise RecordError(line, None, "not valid UTF-8") from None
-    except msgspec.DecodeError as error:
-        raise RecordError(line, None, str(error)) from None
     if isinstance(record, JobRecord):
         check_description(record, line)
     return record
@@ -79,7 +77,7 @@ def _decode(text: bytes) -> Record:
         except ValueError:
             raise malformed from None
         record: Record = msgspec.convert(loose, Record)
-        return record
+        return _DECODER.decode(msgspec.json.encode(record))  # json also lets lone surrogates by
 
 
 def read_records(stream: IO[bytes]) -> Iterator[tuple[int, Record]]:

@@ -1,0 +1,68 @@
+"""Signing in, by password or by one-time link."""
+
+import secrets
+from datetime import datetime, timedelta
+
+from django.contrib.auth import authenticate
+from django.contrib.auth.models import User
+from django.utils import timezone
+
+from cluster.access.tokens import digest
+from cluster.access.users import USERNAME, find_user
+from cluster.errors import TooManyAttempts
+from cluster.models import LoginAttempt, SignInLink
+
+LINK_LIFETIME = timedelta(hours=1)
+WINDOW = timedelta(minutes=5)
+# Failures allowed in the window. A stranger's guesses from one address do not lock a user out.
+MAX_FOR_USER_AT_ADDRESS = 5
+MAX_FOR_ADDRESS = 30
+MAX_FOR_USER = 50
+
+
+def check_login(username: str, password: str, address: str) -> User | None:
+    """Raises TooManyAttempts, even for the right password, after too many wrong ones."""
+    # Counted before it is checked, so that guesses sent in parallel count too.
+    attempt = LoginAttempt.objects.create(username_digest=digest(username), address=address)
+    if wait := _wait_before(attempt):
+        attempt.delete()
+        raise TooManyAttempts("failed logins", wait.total_seconds())
+    if not USERNAME.fullmatch(username):
+        return None
+    user = authenticate(username=username, password=password)
+    if user:
+        LoginAttempt.objects.filter(username_digest=digest(username), address=address).delete()
+    return user
+
+
+def _wait_before(attempt: LoginAttempt) -> timedelta:
+    since = attempt.at - WINDOW
+    earlier = LoginAttempt.objects.filter(at__gt=since, pk__lt=attempt.pk).order_by("-at")
+    for_user = earlier.filter(username_digest=attempt.username_digest)
+    limits = (
+        (for_user.filter(address=attempt.address), MAX_FOR_USER_AT_ADDRESS),
+        (earlier.filter(address=attempt.address), MAX_FOR_ADDRESS),
+        (for_user, MAX_FOR_USER),
+    )
+    waits = [row.at - since for rows, limit in limits for row in rows[limit - 1 : limit]]
+    return max(waits, default=timedelta())
+
+
+def sign_in_link(username: str) -> str:
+    """A path that signs the user in once, within the hour."""
+    key = secrets.token_urlsafe(32)
+    expires_at = timezone.now() + LINK_LIFETIME
+    SignInLink.objects.create(user=find_user(username), digest=digest(key), expires_at=expires_at)
+    return f"/sign-in/{key}/"
+
+
+def redeem_sign_in(key: str) -> User | None:
+    links = SignInLink.objects.filter(digest=digest(key), expires_at__gt=timezone.now())
+    link = links.select_related("user").first()
+    deleted, _ = links.delete()  # of two requests that race, one deletes it
+    return link.user if link and deleted else None
+
+
+def forget_expired(now: datetime) -> None:
+    LoginAttempt.objects.filter(at__lt=now - WINDOW).delete()
+    SignInLink.objects.filter(expires_at__lt=now).delete()

@@ -1,0 +1,24 @@
+"""The role and the name behind a request."""
+
+from django.contrib.auth.models import AbstractBaseUser, AnonymousUser
+from django.http import HttpRequest
+
+from cluster.models import Account, Role, Token
+
+
+def role_of(user: AbstractBaseUser | AnonymousUser | None) -> Role | None:
+    if user is None or not user.is_authenticated or not user.is_active:
+        return None
+    role = Account.objects.filter(user_id=user.pk).values_list("role", flat=True).first()
+    return Role(role) if role else None
+
+
+def token_of(request: HttpRequest) -> Token | None:
+    token = getattr(request, "auth", None)
+    return token if isinstance(token, Token) else None
+
+
+def actor_of(request: HttpRequest) -> str:
+    """The name for the audit log. A username cannot hold a colon, so none can pass for a token."""
+    token = token_of(request)
+    return f"token:{token.name}" if token else request.user.get_username()

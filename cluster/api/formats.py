@@ -1,0 +1,39 @@
+"""How the API reads bodies and pages its lists."""
+
+from collections.abc import Mapping
+from typing import IO, Any
+
+import msgspec
+from rest_framework.exceptions import ParseError
+from rest_framework.pagination import PageNumberPagination
+from rest_framework.parsers import BaseParser
+
+MAX_BODY_BYTES = 2**20  # of anything but a push or an upload
+
+
+class JsonParser(BaseParser):
+    """Unlike the stock parser, it refuses deep nesting and text that no database can store."""
+
+    media_type = "application/json"
+
+    def parse(
+        self,
+        stream: IO[Any],
+        media_type: str | None = None,
+        parser_context: Mapping[str, Any] | None = None,
+    ) -> Any:
+        body = stream.read(MAX_BODY_BYTES + 1)
+        if len(body) > MAX_BODY_BYTES:
+            raise ParseError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
+        try:
+            return msgspec.json.decode(body, type=dict[str, Any])
+        except RecursionError:
+            raise ParseError("The body is nested too deeply.") from None
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise ParseError(f"The body is not a JSON object: {error}") from None
+
+
+class Pages(PageNumberPagination):
+    page_size = 100
+    page_size_query_param = "page_size"
+    max_page_size = 1_000

@@ -1,0 +1,44 @@
+import time
+from collections import defaultdict
+from shutil import copyfileobj
+from tempfile import SpooledTemporaryFile
+from typing import cast
+
+from django.conf import settings
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from cluster.api.formats import MAX_BODY_BYTES
+from cluster.api.permissions import IsAgent
+from cluster.core.rate import RateLimit
+from cluster.errors import TooManyAttempts
+from cluster.ingest.push import Receipt, take_push
+from cluster.models import Token
+
+_rates: defaultdict[str, RateLimit] = defaultdict(lambda: RateLimit(settings.RATE_LIMIT_PER_S))
+
+
+class ReceiptSerializer(serializers.Serializer[Receipt]):
+    received = serializers.IntegerField(help_text="Records of every type in the push")
+    stored = serializers.IntegerField(help_text="Step records that were not repeats")
+
+
+class RecordsView(APIView):
+    permission_classes = [IsAgent]
+
+    @extend_schema(
+        request={"application/x-ndjson": OpenApiTypes.BINARY}, responses=ReceiptSerializer
+    )
+    def post(self, request: Request) -> Response:
+        """Store JSON Lines records, plain or gzipped: all of them durably, or none."""
+        token = cast(Token, request.auth)
+        if not _rates[token.digest].allows(time.monotonic()):
+            raise TooManyAttempts("pushes with this token", retry_s=1)
+        with SpooledTemporaryFile(MAX_BODY_BYTES) as body:
+            # DRF's own stream takes a chunked body, which has no length, for an empty one.
+            copyfileobj(request._request, body)
+            return Response(ReceiptSerializer(take_push(body, token.job)).data)

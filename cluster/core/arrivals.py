@@ -1,0 +1,42 @@
+"""Which ranks have sent a step, so that a repeat changes nothing."""
+
+import msgspec
+import numpy as np
+
+from resihp_agent.protocol.blocks import LINK_COLUMNS, StepBlock
+
+
+class Arrivals:
+    def __init__(self, bitmap: bytes = b"") -> None:
+        self.bitmap = bytearray(bitmap)  # little-endian
+        self.new_blocks: list[StepBlock] = []
+        self.new_records = 0
+
+    def add(self, block: StepBlock) -> None:
+        """Take those of the block's ranks that have not sent the step before."""
+        ranks = np.frombuffer(block.rank_rows, "<f8")[:: block.rank_width].tolist()
+        fresh = [self._mark(int(rank)) for rank in ranks]
+        if count := sum(fresh):
+            self.new_blocks.append(block if count == len(fresh) else _only(block, fresh))
+            self.new_records += count
+
+    def _mark(self, rank: int) -> bool:
+        byte, bit = rank >> 3, 1 << (rank & 7)
+        if byte >= len(self.bitmap):
+            self.bitmap.extend(bytes(byte + 1 - len(self.bitmap)))
+        elif self.bitmap[byte] & bit:
+            return False
+        self.bitmap[byte] |= bit
+        return True
+
+
+def _only(block: StepBlock, keep: list[bool]) -> StepBlock:
+    ranks = np.frombuffer(block.rank_rows, "<f8").reshape(-1, block.rank_width)
+    batches = np.frombuffer(block.micro_batch_rows, "<f4").reshape(-1, block.micro_batch_width)
+    links = np.frombuffer(block.link_rows, "<f4").reshape(-1, len(LINK_COLUMNS))
+    return msgspec.structs.replace(
+        block,
+        rank_rows=ranks[keep].tobytes(),
+        micro_batch_rows=batches[np.repeat(keep, ranks[:, 1].astype(np.int64))].tobytes(),
+        link_rows=links[np.isin(links[:, 0], ranks[keep, 0])].tobytes(),
+    )

@@ -1,0 +1,1 @@
+"""From records and heartbeats to rows."""

@@ -1,0 +1,42 @@
+"""Jobs and nodes come into being when they are first named."""
+
+from collections.abc import Collection
+
+from cluster.ingest import bulk
+from cluster.models import Job, Node, Presence
+
+
+class Directory:
+    """Remembers ids, which never change. Throw it away when a transaction that used it fails."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[str, int] = {}
+        self.nodes: dict[str, int] = {}
+        self._placed: set[tuple[str, str]] = set()
+
+    def add_jobs(self, names: Collection[str]) -> None:
+        _add(Job, self.jobs, names)
+
+    def add_nodes(self, names: Collection[str]) -> None:
+        _add(Node, self.nodes, names)
+
+    def place(self, jobs_on_nodes: set[tuple[str, str]]) -> None:
+        """Note that these jobs, which have been added, run on these nodes."""
+        if new := jobs_on_nodes - self._placed:
+            self.add_nodes({node for _, node in new})
+            rows = sorted((self.jobs[job], self.nodes[node]) for job, node in new)
+            bulk.insert(Presence, "job_id, node_id", rows, key="job_id, node_id")
+            self._placed |= new
+
+
+def _add(model: type[Job] | type[Node], ids: dict[str, int], names: Collection[str]) -> None:
+    # In one order everywhere, so that two transactions cannot wait for each other.
+    unknown = sorted((name,) for name in names if name not in ids)
+    if not unknown:
+        return
+    found = bulk.select(model, "name", unknown, "id")
+    if missing := [key for key in unknown if key not in found]:
+        rows = [model(name=name) for (name,) in missing]
+        model._default_manager.bulk_create(rows, ignore_conflicts=True)  # type: ignore[arg-type]
+        found |= bulk.select(model, "name", missing, "id")
+    ids.update((name, pk) for (name,), (pk,) in found.items())

@@ -1,0 +1,71 @@
+"""Storing heartbeats. Only the latest of each node, and of each job on it, is kept."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+from django.db import transaction
+
+from cluster import changes
+from cluster.ingest import bulk
+from cluster.ingest.directory import Directory
+from cluster.models import Node, Presence
+from resihp_agent.protocol.frames import Heartbeat, Hello
+
+_NODE_STATE = "heard_at, connected, agent_version, clock_skew_s, dropped, spooled_bytes"
+
+
+class _NodeState(NamedTuple):
+    heard_at: datetime
+    connected: bool
+    agent_version: str
+    clock_skew_s: float
+    dropped: int
+    spooled_bytes: int
+
+
+@dataclass
+class Heard:
+    """What has been heard since it was last stored."""
+
+    nodes: dict[str, _NodeState] = field(default_factory=dict)
+    jobs: dict[tuple[str, str], tuple[datetime, bytes]] = field(default_factory=dict)
+    left: set[str] = field(default_factory=set)
+
+    def beat(self, hello: Hello, beat: Heartbeat, now: datetime) -> None:
+        skew_s = beat.clock - now.timestamp()
+        state = _NodeState(now, True, hello.version, skew_s, beat.dropped, beat.spooled_bytes)
+        self.nodes[hello.node] = state
+        self.left.discard(hello.node)
+        for job in beat.jobs:
+            self.jobs[job.job, hello.node] = (now, msgspec.msgpack.encode(job))
+
+    def followed_by(self, later: "Heard") -> "Heard":
+        left = (self.left - later.nodes.keys()) | later.left
+        return Heard(self.nodes | later.nodes, self.jobs | later.jobs, left)
+
+
+@transaction.atomic
+def store_heard(heard: Heard, directory: Directory) -> None:
+    names = {job for job, _ in heard.jobs}
+    directory.add_jobs(names)
+    newcomers = heard.nodes.keys() - directory.nodes.keys()
+    directory.add_nodes(newcomers)
+    nodes = [
+        (name, "", bulk.timestamp(state.heard_at), *state[1:])
+        for name, state in sorted(heard.nodes.items())
+    ]
+    bulk.insert(Node, f"name, drain_reason, {_NODE_STATE}", nodes, key="name", update=_NODE_STATE)
+    presences = [
+        (directory.jobs[job], directory.nodes[node], bulk.timestamp(heard_at), payload)
+        for (job, node), (heard_at, payload) in sorted(heard.jobs.items())
+    ]
+    key, state = "job_id, node_id", "heard_at, payload"
+    bulk.insert(Presence, f"{key}, {state}", presences, key=key, update=state)
+    if heard.left:
+        Node.objects.filter(name__in=heard.left).update(connected=False)
+    if heard.left or newcomers:
+        changes.announce(None)
+    for name in names:
+        changes.announce(directory.jobs[name])

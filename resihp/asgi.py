@@ -1,0 +1,27 @@
+"""Pages, API and both kinds of socket, as one ASGI application."""
+
+from channels.routing import ProtocolTypeRouter, URLRouter
+from django.core.handlers.asgi import ASGIHandler
+from django.urls import path, re_path
+
+from cluster.sockets.asgi import Application, Receive, Scope, Send, refuse
+from cluster.sockets.hub import Hub
+from frontend import socket
+from resihp.guards import limit_bodies, same_origin
+from resihp_agent.protocol.frames import SOCKET_PATH
+
+
+def build_application(hub: Hub) -> Application:
+    sockets = [
+        path(SOCKET_PATH.lstrip("/"), hub),  # type: ignore[call-overload]
+        path("ws/v1/browser/", socket.application),
+        re_path("", _no_such_socket),  # type: ignore[call-overload]
+    ]
+    application: Application = ProtocolTypeRouter(
+        {"http": limit_bodies(ASGIHandler()), "websocket": same_origin(URLRouter(sockets))}  # type: ignore[arg-type]
+    )
+    return application
+
+
+async def _no_such_socket(scope: Scope, receive: Receive, send: Send) -> None:
+    await refuse(scope, send, 404, f"There is no socket here. Agents connect to {SOCKET_PATH}")

@@ -1,0 +1,60 @@
+"""Settings from the environment, with errors that name the variable."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import dj_database_url
+
+from resihp_agent.dispatch import UsageError
+
+_SQLITE_OPTIONS = {
+    "timeout": 60,  # a large push holds the write lock until it is stored
+    "transaction_mode": "IMMEDIATE",  # a reader that turns writer would fail instead of waiting
+    "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL;"
+    "PRAGMA journal_size_limit=67108864; PRAGMA secure_delete=FAST",
+}
+_POSTGRESQL_OPTIONS = {"connect_timeout": 5, "keepalives_idle": 20, "tcp_user_timeout": 30_000}
+
+
+def number(name: str, default: float) -> float:
+    text = os.environ.get(name) or str(default)
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= 1e6:
+        raise UsageError(f"{name} must be a number above 0 and up to a million, not {text!r}")
+    return value
+
+
+def address(name: str, *schemes: str) -> str:
+    text = os.environ.get(name, "")
+    try:
+        valid = urlsplit(text).scheme in schemes
+    except ValueError:
+        valid = False
+    if text and not valid:
+        raise UsageError(f"{name} must be an address that starts with {':// or '.join(schemes)}://")
+    return text.rstrip("/")
+
+
+def data_dir() -> Path:
+    shared = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+    return Path(os.environ.get("RESIHP_DATA_DIR") or shared / "resihp").expanduser().absolute()
+
+
+def database() -> dict[str, Any]:
+    config: dict[str, Any] = {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": str(data_dir() / "resihp.sqlite3"),
+    }
+    if url := address("DATABASE_URL", "postgresql", "postgres", "sqlite"):
+        try:
+            config = dict(dj_database_url.parse(url))
+        except ValueError as error:
+            raise UsageError(f"DATABASE_URL: {error}") from None
+    options = _SQLITE_OPTIONS if "sqlite" in config["ENGINE"] else _POSTGRESQL_OPTIONS
+    return config | {"OPTIONS": options | config.get("OPTIONS", {})}

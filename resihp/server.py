@@ -1,0 +1,102 @@
+"""One process that serves the pages, the API and the sockets, and runs the worker."""
+
+import asyncio
+import socket
+import ssl
+import threading
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+import uvicorn
+import uvloop
+
+from resihp.bootstrap import remember_address, setup_django, sole_server
+from resihp.process import background
+from resihp_agent.dispatch import UsageError
+from resihp_agent.protocol.limits import MAX_FRAME_BYTES
+
+BACKLOG = 4_096  # every node reconnects at once after a restart
+REQUESTS_FINISH_S = 10
+
+
+def serve(
+    host: str,
+    port: int,
+    on_ready: Callable[[str], None],
+    *,
+    with_worker: bool = True,
+    tls: tuple[Path, Path] | None = None,
+) -> None:
+    """Serve until SIGINT or SIGTERM. Call it on the main thread. Port 0 picks a free one.
+
+    `on_ready` gets the server's address, on a thread of its own. `tls` is a certificate and its key.
+    """
+    setup_django()
+    with sole_server(), _bind(host, port) as listener:
+        import_module("resihp.urls")  # now, so that the first request does not wait for it
+        url = _url(listener, "https" if tls else "http")
+        remember_address(url)
+        ready = threading.Thread(target=on_ready, args=[url], name="ready", daemon=True)
+        with background(with_worker) as stop:
+            uvloop.run(_serve(listener, tls, ready, stop))
+
+
+async def _serve(
+    listener: socket.socket,
+    tls: tuple[Path, Path] | None,
+    ready: threading.Thread,
+    stop: threading.Event,
+) -> None:
+    from cluster.sockets.hub import Hub
+    from resihp.asgi import build_application
+
+    hub = Hub()
+    config = uvicorn.Config(
+        build_application(hub),
+        interface="asgi3",
+        http="httptools",
+        ws="websockets-sansio",
+        ws_max_size=MAX_FRAME_BYTES,
+        ws_per_message_deflate=False,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=75,  # longer than clients' and proxies', so that they close first
+        timeout_graceful_shutdown=REQUESTS_FINISH_S,
+        ssl_certfile=tls[0] if tls else None,
+        ssl_keyfile=tls[1] if tls else None,
+    )
+    try:
+        config.load()
+    except (ssl.SSLError, OSError) as error:
+        raise UsageError(f"cannot load the TLS certificate and key: {error}") from None
+    server = uvicorn.Server(config)
+    server.should_exit = stop.is_set()
+    async with hub.running():
+        serving = asyncio.create_task(server.serve([listener]))
+        while not (server.started or serving.done()):
+            await asyncio.sleep(0.01)
+        if not server.should_exit:
+            ready.start()
+        await serving
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise UsageError(f"cannot listen on {host} port {port}: {error}") from None
+    return listener
+
+
+def _url(listener: socket.socket, scheme: str) -> str:
+    host, port = listener.getsockname()[:2]
+    if host in ("0.0.0.0", "::"):
+        host = socket.gethostname()
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

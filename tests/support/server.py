@@ -1,0 +1,200 @@
+"""A real `resihp serve` process, with a database of its own."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import urlsplit
+from uuid import uuid4
+
+import httpx
+import psycopg
+
+DEADLINE_S = 120
+_TOKENS = """
+from resihp.bootstrap import setup_django
+setup_django()
+from cluster.access import create_token
+for role in ("agent", "viewer", "operator"):
+    print(create_token(role, role, "test"))
+"""
+
+
+def wait_for(condition, what="the condition", timeout_s=DEADLINE_S, every_s=0.2):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(every_s)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
+@contextmanager
+def scratch_database(url):
+    """A new database on the PostgreSQL server at `url`."""
+    name = f"resihp_{uuid4().hex}"
+    parts = urlsplit(url)
+    with psycopg.connect(url, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name}")
+    try:
+        yield f"{parts.scheme}://{parts.netloc}/{name}" + (f"?{parts.query}" if parts.query else "")
+    finally:
+        with psycopg.connect(url, autocommit=True) as admin:
+            admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+class Process:
+    """A long-running `resihp` command. What it logs goes to `log_path`."""
+
+    def __init__(self, folder, environment, *arguments):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.environment = environment
+        self.arguments = [str(argument) for argument in arguments]
+        self.log_path = self.folder / f"{arguments[0]}-{uuid4().hex[:6]}.log"
+        self.process = None
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def start(self):
+        with self.log_path.open("a") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "resihp", *self.arguments],
+                env=self.environment,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self.greeting = self.process.stdout.readline()
+        assert self.greeting, f"it did not start:\n{self.log}"
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        """Returns the exit status."""
+        if self.process is None:
+            return None
+        self.process.send_signal(how)
+        try:
+            return self.process.wait(DEADLINE_S)
+        finally:
+            self.process.kill()
+            self.process.stdout.close()
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def restart(self):
+        self.stop()
+        return self.start()
+
+
+class Server(Process):
+    """It keeps its port and its data across restarts. Paths without a leading / are API routes."""
+
+    def __init__(self, folder, *flags, **environment):
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("RESIHP_") and name not in ("DATABASE_URL", "REDIS_URL")
+        }
+        self.data_dir = Path(folder) / "data"
+        own = {"RESIHP_DATA_DIR": str(self.data_dir), "OMP_NUM_THREADS": "1"}
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        settings = inherited | own | environment
+        super().__init__(folder, settings, "serve", "--port", self.port, *flags)
+
+    @cached_property
+    def tokens(self):
+        """A token for each role."""
+        return dict(zip(("agent", "viewer", "operator"), self.python(_TOKENS).split(), strict=True))
+
+    def python(self, code):
+        """Run code with the server's settings, and return what it prints."""
+        return self._run("-c", code)
+
+    def command(self, *arguments, stdin=""):
+        """Run `resihp ARGUMENTS` with the server's settings, and return what it prints."""
+        return self._run("-m", "resihp", *map(str, arguments), stdin=stdin)
+
+    def _run(self, *arguments, stdin=""):
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            env=self.environment,
+            input=stdin,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def sign_in_url(self, username="operator", role="operator"):
+        """Create a user, and return the link that signs them in."""
+        return self.url + urlsplit(self.command("user", "create", username, "--role", role)).path
+
+    def request(self, method, path, role, headers=None, **options):
+        """`role` may also be a token's secret, or None."""
+        bearer = {"Authorization": f"Bearer {self.tokens.get(role, role)}"} if role else {}
+        url = self.url + (path if path.startswith("/") else f"/api/v1/{path}")
+        with httpx.Client(verify=False, trust_env=False, timeout=DEADLINE_S) as client:
+            return client.request(method, url, headers=bearer | (headers or {}), **options)
+
+    def get(self, path, role="viewer", **options):
+        return self.request("GET", path, role, **options)
+
+    def post(self, path, role="operator", **options):
+        return self.request("POST", path, role, **options)
+
+    def push(self, records, role="agent", headers=None):
+        """`records` is a list of dicts, or the body itself."""
+        body = json_lines(records) if isinstance(records, list) else records
+        headers = {"Content-Type": "application/x-ndjson"} | (headers or {})
+        return self.post("records/", role, content=body, headers=headers)
+
+    def results(self, path, role="viewer"):
+        """All pages of a list."""
+        found = []
+        while path:
+            page = self.get(path, role).raise_for_status().json()
+            found += page["results"]
+            path = (page.get("next") or "").removeprefix(self.url)
+        return found
+
+    def job(self, name):
+        return next((job for job in self.results("jobs/") if job["job"] == name), None)
+
+
+@contextmanager
+def running_server(folder, *flags, **environment):
+    """On a new PostgreSQL database if DATABASE_URL is set for the tests, and else on SQLite."""
+    if "DATABASE_URL" not in environment and (url := os.environ.get("DATABASE_URL")):
+        with (
+            scratch_database(url) as own,
+            running_server(folder, *flags, DATABASE_URL=own, **environment) as server,
+        ):
+            yield server
+        return
+    server = Server(folder, *flags, **environment)
+    try:
+        yield server.start()
+    finally:
+        server.stop()
+        print(server.log)  # pytest shows it if the test has failed
