@@ -30,7 +30,7 @@ def serve(
 ) -> None:
     """Serve until SIGINT or SIGTERM. Call it on the main thread. Port 0 picks a free one.
 
-    `on_ready` gets the server's address, on a thread of its own. `tls` is a certificate and its key.
+    `on_ready` gets the server's address, on a thread of its own. `tls` is a certificate and key.
     """
     setup_django()
     with sole_server(), _bind(host, port) as listener:

@@ -104,8 +104,9 @@ REST_FRAMEWORK = {
     "DEFAULT_PERMISSION_CLASSES": ["cluster.api.permissions.ViewerReadsOperatorWrites"],
     "DEFAULT_PARSER_CLASSES": ["cluster.api.formats.JsonParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "cluster.api.formats.AnyAccept",
     "DEFAULT_PAGINATION_CLASS": "cluster.api.formats.Pages",
-    "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
+    "DEFAULT_SCHEMA_CLASS": "cluster.api.schema.RouteSchema",
     "EXCEPTION_HANDLER": "cluster.api.errors.respond",
     "TEST_REQUEST_DEFAULT_FORMAT": "json",
 }
@@ -114,7 +115,7 @@ SPECTACULAR_SETTINGS = {
     "VERSION": __version__,
     "SCHEMA_PATH_PREFIX": "/api/v1/",
     "COMPONENT_SPLIT_REQUEST": True,
-    "POSTPROCESSING_HOOKS": [],  # choices stay in their fields, and need no names
+    "POSTPROCESSING_HOOKS": ["cluster.api.schema.add_error_schema"],
 }
 
 _log_format = os.environ.get("RESIHP_LOG_FORMAT") or ("text" if sys.stderr.isatty() else "json")

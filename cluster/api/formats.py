@@ -1,12 +1,15 @@
 """How the API reads bodies and pages its lists."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
 import msgspec
 from rest_framework.exceptions import ParseError
+from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.pagination import PageNumberPagination
 from rest_framework.parsers import BaseParser
+from rest_framework.renderers import BaseRenderer
+from rest_framework.request import Request
 
 MAX_BODY_BYTES = 2**20  # of anything but a push or an upload
 
@@ -31,6 +34,16 @@ class JsonParser(BaseParser):
             raise ParseError("The body is nested too deeply.") from None
         except (msgspec.DecodeError, UnicodeError) as error:
             raise ParseError(f"The body is not a JSON object: {error}") from None
+
+
+class AnyAccept(DefaultContentNegotiation):
+    """Each route answers in one format, whatever the client says that it accepts."""
+
+    def select_renderer(
+        self, request: Request, renderers: Iterable[BaseRenderer], format_suffix: str | None = None
+    ) -> tuple[BaseRenderer, str]:
+        renderer = next(iter(renderers))
+        return renderer, renderer.media_type
 
 
 class Pages(PageNumberPagination):

@@ -1,4 +1,4 @@
-"""How the service itself is doing: /healthz and /metrics."""
+"""/healthz: whether the service itself is working."""
 
 from django.db import Error
 from django.http import HttpRequest, JsonResponse

@@ -1,0 +1,132 @@
+"""/metrics, in Prometheus' text format. Jobs' names are shown only to a viewer."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from django.db.models import Count, Max, Q, Sum
+from django.http import HttpResponse
+from django.utils import timezone
+from drf_spectacular.utils import extend_schema
+from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from alerts.models import Delivery
+from cluster.api.permissions import IsViewer
+from cluster.models import Job, Node
+from cluster.pulses import worker_idle_s
+from detection.models import IncidentRow, JobHealth
+from scheduling.core.lifecycle import State
+from scheduling.models import Proposal
+
+SHOWN_FOR = timedelta(days=1)  # after a job's last record
+Sample = tuple[list[str], float | None]
+
+
+@extend_schema(exclude=True)
+class MetricsView(APIView):
+    permission_classes = []
+
+    def get(self, request: Request) -> HttpResponse:
+        as_viewer = IsViewer().has_permission(request, self)
+        if request.auth and not as_viewer:
+            self.permission_denied(request, "An agent token cannot read.")
+        stored = CollectorRegistry()
+        stored.register(_Stored(with_jobs=as_viewer))
+        text = generate_latest(REGISTRY) + generate_latest(stored)
+        return HttpResponse(text, content_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+class _Stored(Collector):
+    """What the database says, which is the same from every process."""
+
+    def __init__(self, with_jobs: bool) -> None:
+        self._with_jobs = with_jobs
+
+    def collect(self) -> Iterator[Metric]:
+        now = timezone.now()
+        troubled = IncidentRow.objects.filter(closed_at=None).values("job")
+        recent = Job.objects.filter(Q(last_record_at__gt=now - SHOWN_FOR) | Q(pk__in=troubled))
+        jobs = list(recent.defer("description"))
+        health = JobHealth.objects.filter(job__in=recent).defer("profile_body").in_bulk()
+        backlog = {job.name: _unjudged(job, health.get(job.pk)) for job in jobs}
+        yield from _service(now, sum(backlog.values()))
+        if self._with_jobs:
+            yield from _records(jobs, backlog)
+            yield from _verdicts([(job.name, health[job.pk]) for job in jobs if job.pk in health])
+            yield from _waiting(jobs)
+
+
+def _unjudged(job: Job, health: JobHealth | None) -> int:
+    if health is None or health.attempt is None or health.step is None:
+        return job.steps
+    if (health.attempt, health.step) == (job.attempt, job.last_step):
+        return 0
+    later = job.step_rows.filter(attempt__gt=health.attempt).count()
+    return later + job.step_rows.filter(attempt=health.attempt, step__gt=health.step).count()
+
+
+def _service(now: datetime, backlog: int) -> Iterator[Metric]:
+    nodes = Node.objects.aggregate(
+        up=Count("pk", filter=Q(connected=True)),
+        lost=Sum("dropped", default=0),
+        spooled=Max("spooled_bytes", default=0),
+    )
+    raw_bytes = Job.objects.aggregate(size=Sum("raw_bytes", default=0))["size"]
+    unsent = Delivery.objects.filter(state=Delivery.State.PENDING).count()
+    for name, meaning, value in (
+        ("worker_idle_seconds", "Since any worker last made progress", worker_idle_s(now)),
+        ("backlog_steps", "Steps that are stored and not yet judged", backlog),
+        ("backlog_alerts", "Alerts that are not yet sent", unsent),
+        ("raw_bytes", "Raw records, as counted against the disk budget", raw_bytes),
+        ("nodes_connected", "Nodes whose agent is connected", nodes["up"]),
+        ("agent_dropped_records", "Records lost by the agents that now run", nodes["lost"]),
+        ("agent_spool_max_bytes", "The fullest spool of any node", nodes["spooled"]),
+    ):
+        yield _family(name, meaning, [], [([], value)])
+
+
+def _records(jobs: list[Job], backlog: dict[str, int]) -> Iterator[Metric]:
+    heard = [([j.name], j.last_record_at.timestamp()) for j in jobs if j.last_record_at]
+    yield _of_jobs("last_record_timestamp_seconds", "When its last new record came", [*heard])
+    yield _of_jobs("steps_total", "Samples stored", [([j.name], j.steps) for j in jobs])
+    yield _of_jobs("records_total", "Step records stored", [([j.name], j.records) for j in jobs])
+    yield _of_jobs("backlog_steps", "Steps not yet judged", [([j], n) for j, n in backlog.items()])
+
+
+def _verdicts(health: list[tuple[str, JobHealth]]) -> Iterator[Metric]:
+    states: list[Sample] = [([job, row.state], 1) for job, row in health]
+    yield _of_jobs("state", "1 for the detector's present state", states, "state")
+    for name, meaning, field in (
+        ("step_seconds", "Recent median step time", "observed_s"),
+        ("throughput_ratio", "Recent throughput, over that of a healthy job", "throughput"),
+        ("lost_gpu_hours", "GPU time lost to faults", "lost_gpu_hours"),
+    ):
+        yield _of_jobs(name, meaning, [([job], getattr(row, field)) for job, row in health])
+
+
+def _waiting(jobs: list[Job]) -> Iterator[Metric]:
+    incidents = IncidentRow.objects.filter(closed_at=None, confirmed=True, false_alarm=False)
+    proposals = Proposal.objects.filter(state=State.PENDING)
+    for name, meaning, rows in (
+        ("open_incidents", "Confirmed incidents that are open", incidents),
+        ("pending_proposals", "Proposals that wait for a decision", proposals),
+    ):
+        counts = dict(rows.order_by().values_list("job").annotate(Count("pk")))
+        yield _of_jobs(name, meaning, [([job.name], counts.get(job.pk, 0)) for job in jobs])
+
+
+def _of_jobs(name: str, meaning: str, samples: list[Sample], *labels: str) -> Metric:
+    # Not `job`, which Prometheus sets to the name of the scrape.
+    return _family(f"job_{name}", meaning, ["training_job", *labels], samples)
+
+
+def _family(name: str, meaning: str, labels: list[str], samples: list[Sample]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"resihp_{name}", meaning, labels=labels)
+    for values, number in samples:
+        if number is not None:
+            family.add_metric(values, number)
+    return family
