@@ -12,6 +12,26 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
+            name="DetectorSnapshot",
+            fields=[
+                (
+                    "job",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        related_name="snapshot",
+                        serialize=False,
+                        to="cluster.job",
+                    ),
+                ),
+                ("samples", models.BigIntegerField()),
+                ("attempt", models.IntegerField()),
+                ("step", models.BigIntegerField()),
+                ("generation", models.IntegerField()),
+                ("body", models.BinaryField()),
+            ],
+        ),
+        migrations.CreateModel(
             name="JobHealth",
             fields=[
                 (
@@ -30,10 +50,14 @@ class Migration(migrations.Migration):
                 ("samples", models.BigIntegerField(default=0)),
                 ("attempt", models.IntegerField(null=True)),
                 ("step", models.BigIntegerField(null=True)),
+                ("generation", models.IntegerField(default=0)),
                 ("judged_at", models.DateTimeField(null=True)),
                 ("observed_s", models.FloatField(null=True)),
                 ("throughput", models.FloatField(null=True)),
+                ("launch_step_s", models.FloatField(null=True)),
                 ("lost_gpu_hours", models.FloatField(default=0)),
+                ("unheard_nodes", models.JSONField(default=list)),
+                ("longest_stalls_s", models.JSONField(default=dict)),
                 ("findings_body", models.JSONField(default=list)),
                 ("profile_body", models.BinaryField(null=True)),
             ],
@@ -56,6 +80,12 @@ class Migration(migrations.Migration):
                 ("acknowledged_at", models.DateTimeField(null=True)),
                 ("acknowledged_by", models.TextField(blank=True)),
                 ("false_alarm", models.BooleanField(default=False)),
+                ("confirmed", models.BooleanField(default=True)),
+                ("resolution", models.TextField(blank=True)),
+                ("validation_body", models.JSONField(default=dict)),
+                ("probing_until", models.DateTimeField(null=True)),
+                ("excluded_ranks", models.JSONField(null=True)),
+                ("recovered_at", models.DateTimeField(null=True)),
                 (
                     "job",
                     models.ForeignKey(
@@ -90,6 +120,41 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="Rollup",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("span", models.IntegerField()),
+                ("sample", models.BigIntegerField()),
+                ("attempt", models.IntegerField()),
+                ("step", models.BigIntegerField()),
+                ("generation", models.IntegerField()),
+                ("at", models.DateTimeField()),
+                ("observed_s", models.FloatField()),
+                ("peak_s", models.FloatField()),
+                ("expected_s", models.FloatField(null=True)),
+                ("low_s", models.FloatField(null=True)),
+                ("high_s", models.FloatField(null=True)),
+                ("tokens", models.FloatField(null=True)),
+                ("load", models.FloatField(null=True)),
+                ("pause", models.CharField(blank=True, max_length=16)),
+                ("lost_gpu_hours", models.FloatField(default=0)),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="rollups",
+                        to="cluster.job",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
             name="StepSummary",
             fields=[
                 (
@@ -112,6 +177,7 @@ class Migration(migrations.Migration):
                 ("load", models.FloatField(null=True)),
                 ("pause", models.CharField(blank=True, max_length=16)),
                 ("lost_gpu_hours", models.FloatField(default=0)),
+                ("parts", models.IntegerField(default=0)),
                 (
                     "job",
                     models.ForeignKey(
@@ -126,6 +192,14 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="incidentrow",
             constraint=models.UniqueConstraint(fields=("job", "key"), name="one_incident"),
+        ),
+        migrations.AddIndex(
+            model_name="rollup",
+            index=models.Index(fields=["job", "at"], name="detection_r_job_id_fa8e5a_idx"),
+        ),
+        migrations.AddConstraint(
+            model_name="rollup",
+            constraint=models.UniqueConstraint(fields=("job", "span", "sample"), name="one_rollup"),
         ),
         migrations.AddIndex(
             model_name="stepsummary",
