@@ -8,6 +8,8 @@ MATERIAL_CHANGE = 1.2  # a smaller move in an estimate is noise, and replanning 
 FIRST_HOLD_S = 15.0
 LONGEST_HOLD_S = 3_600.0
 
+Health = dict[int | tuple[int, int], float]
+
 
 class SlowLink(Struct, frozen=True):
     ends: tuple[int, int]
@@ -17,33 +19,33 @@ class SlowLink(Struct, frozen=True):
 class Faults(Struct, frozen=True):
     speeds: dict[int, float] = {}  # of the devices that are not healthy; 0 is dead
     links: tuple[SlowLink, ...] = ()
+    unwanted: frozenset[int] = frozenset()  # still working, but drained or taken out by an operator
+    recovering: frozenset[int] = frozenset()  # slow, but healthy of late: no reason for a new plan
 
     def __bool__(self) -> bool:
-        return bool(self.speeds or self.links)
+        return bool(self.speeds or self.links or self.unwanted)
 
     @property
     def dead(self) -> set[int]:
         return {device for device, speed in self.speeds.items() if speed == 0}
 
-    def health(self) -> dict[int | tuple[int, int], float]:
+    def health(self) -> Health:
         """Devices and links alike, each as a share of its healthy speed."""
-        health: dict[int | tuple[int, int], float] = {
-            link.ends: 1 / link.slowdown for link in self.links
-        }
+        health: Health = {link.ends: 1 / link.slowdown for link in self.links}
         health.update(self.speeds.items())
+        health.update((device, 0.0) for device in self.unwanted)
         return health
 
 
 def compare(planned_for: Faults, now: Faults) -> Literal["worse", "better", "same"]:
     before, after = planned_for.health(), now.health()
-    if _worsened(before, after):
+    acute = {part: speed for part, speed in after.items() if part not in now.recovering}
+    if _worsened(before, acute) or now.dead - planned_for.dead:
         return "worse"
     return "better" if _worsened(after, before) else "same"
 
 
-def _worsened(
-    before: dict[int | tuple[int, int], float], after: dict[int | tuple[int, int], float]
-) -> bool:
+def _worsened(before: Health, after: Health) -> bool:
     return any(
         part not in before or speed * MATERIAL_CHANGE < before[part]
         for part, speed in after.items()

@@ -29,3 +29,23 @@ class Option(Struct, kw_only=True):
     note: str = ""  # why it was not chosen, or what it needs
     changes: list[str] = []  # plain sentences
     exports: list[Export] = []
+
+    @property
+    def baseline_step_s(self) -> float | None:
+        """The predicted step time of doing nothing."""
+        return self.step_s * self.gain if self.step_s and self.gain else None
+
+
+def reversed_option(option: Option, proposal_id: int) -> Option:
+    """The price of taking back an option that was applied to a running job."""
+    gain = 1 / (option.gain or 1.0)
+    return Option(
+        kind="restore",
+        title=f"Roll back proposal {proposal_id}",
+        step_s=option.baseline_step_s,
+        gain=gain,
+        kept=option.kept * gain,
+        moved_bytes=option.moved_bytes,
+        pause_s=option.pause_s,
+        changes=["Return to the plan that ran before it."],
+    )

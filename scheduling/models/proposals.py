@@ -8,13 +8,13 @@ from scheduling.core.lifecycle import State
 from scheduling.core.options import Option
 from scheduling.core.remedy import Remedy
 
+STATE_CHOICES = [(state.value, state.replace("_", " ")) for state in State]
+
 
 class Proposal(models.Model):
     job = models.ForeignKey(Job, models.CASCADE, related_name="proposals")
     incidents = models.ManyToManyField(IncidentRow, related_name="proposals")
-    state = models.CharField(
-        max_length=16, choices=[(s.value, s.value) for s in State], default=State.PENDING.value
-    )
+    state = models.CharField(max_length=16, choices=STATE_CHOICES, default=State.PENDING.value)
     state_reason = models.TextField(blank=True)  # a rejection's reason, progress, or a failure
     attempt = models.IntegerField()
     base_generation = models.IntegerField()  # it is stale once the job runs another
@@ -24,6 +24,7 @@ class Proposal(models.Model):
     # Large: defer them in lists. `previews` holds what the page draws, so it never times a plan.
     remedy_body = models.BinaryField()
     previews = models.JSONField(default=dict)
+    reversible = models.BooleanField(default=False)  # the remedy holds an undo
     command = models.OneToOneField(CommandRow, models.SET_NULL, null=True)
     rolls_back = models.ForeignKey("self", models.SET_NULL, null=True, related_name="rollbacks")
     created_at = models.DateTimeField(default=timezone.now)
@@ -54,3 +55,25 @@ class Proposal(models.Model):
     @property
     def remedy(self) -> Remedy:
         return msgspec.msgpack.decode(self.remedy_body, type=Remedy)
+
+    @property
+    def stale_reason(self) -> str:
+        """Why it no longer fits its job, or nothing if it still does."""
+        if self.job.ended_at:
+            return "The job has ended."
+        if self.job.attempt != self.attempt:
+            return "The job has restarted since this was planned."
+        if self.job.generation != self.base_generation:
+            return "The job has changed its plan since this was planned."
+        return ""
+
+    @property
+    def no_rollback_reason(self) -> str:
+        """Why it cannot be rolled back, or nothing if it can."""
+        if self.state not in (State.APPLIED, State.VERIFIED):
+            return f"This proposal is {self.get_state_display()}, so there is nothing to roll back."
+        if self.job.ended_at or self.job.generation != self.generation:
+            return "The job no longer runs this plan."
+        if not self.reversible:
+            return "The plan before this one cannot run again."
+        return ""

@@ -1,0 +1,110 @@
+import msgspec
+from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework import serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from cluster.access import actor_of
+from resihp_agent.protocol.limits import MAX_DETAIL_CHARS
+from scheduling import services
+from scheduling.models import Proposal
+from scheduling.models.proposals import STATE_CHOICES
+from scheduling.transitions import slim
+
+
+class ProposalSerializer(serializers.ModelSerializer[Proposal]):
+    job = serializers.CharField(source="job.name")
+    job_id = serializers.IntegerField()
+    option = serializers.DictField(source="option_body", help_text="What it does, and its price")
+    alternatives = serializers.ListField(source="alternatives_body", child=serializers.DictField())
+
+    class Meta:
+        model = Proposal
+        fields = (
+            "id",
+            "job",
+            "job_id",
+            "state",
+            "state_reason",
+            "incidents",
+            "option",
+            "alternatives",
+            "attempt",
+            "base_generation",
+            "generation",
+            "reversible",
+            "rolls_back",
+            "created_at",
+            "decided_at",
+            "decided_by",
+            "applied_at",
+            "applied_step",
+            "measured_pause_s",
+            "baseline_step_s",
+            "measured_step_s",
+            "measured_gain",
+            "fell_short",
+            "recovered_gpu_hours",
+        )
+        extra_kwargs = {"incidents": {"allow_empty": True}}
+
+
+class ProposalFilterSerializer(serializers.Serializer[None]):
+    job = serializers.CharField(required=False, trim_whitespace=False, help_text="An exact name")
+    state = serializers.ChoiceField(STATE_CHOICES, required=False)
+
+
+class RejectionSerializer(serializers.Serializer[None]):
+    reason = serializers.CharField(default="", allow_blank=True, max_length=MAX_DETAIL_CHARS)
+
+
+class ProposedPlanSerializer(serializers.Serializer[None]):
+    groups = serializers.ListField(child=serializers.DictField())
+    previews = serializers.DictField(help_text="Layout and timeline, `before` and `after`")
+
+
+@extend_schema_view(
+    list=extend_schema(description="Newest first.", parameters=[ProposalFilterSerializer]),
+    retrieve=extend_schema(description="One proposal."),
+)
+class ProposalViewSet(viewsets.ReadOnlyModelViewSet[Proposal]):
+    serializer_class = ProposalSerializer
+
+    def get_queryset(self) -> QuerySet[Proposal]:
+        query = ProposalFilterSerializer(data=self.request.query_params)
+        query.is_valid(raise_exception=True)
+        lookups = {"job": "job__name", "state": "state"}
+        wanted = {lookups[name]: value for name, value in query.validated_data.items()}
+        proposals = slim(Proposal.objects.filter(**wanted)).order_by("-pk")
+        return proposals.select_related("job").prefetch_related("incidents")
+
+    @extend_schema(request=None, description="409 if it is stale or already decided.")
+    @action(detail=True, methods=["post"])
+    def approve(self, request: Request, pk: str) -> Response:
+        return _show(services.approve(self.get_object().pk, actor_of(request)))
+
+    @extend_schema(request=RejectionSerializer, description="409 if it is already decided.")
+    @action(detail=True, methods=["post"])
+    def reject(self, request: Request, pk: str) -> Response:
+        body = RejectionSerializer(data=request.data)
+        body.is_valid(raise_exception=True)
+        reason = body.validated_data["reason"]
+        return _show(services.reject(self.get_object().pk, actor_of(request), reason))
+
+    @extend_schema(request=None, description="Answers with the new, approved proposal.")
+    @action(detail=True, methods=["post"], url_path="roll-back")
+    def roll_back(self, request: Request, pk: str) -> Response:
+        return _show(services.roll_back(self.get_object().pk, actor_of(request)))
+
+    @extend_schema(responses=ProposedPlanSerializer, description="The proposed plan, whole.")
+    @action(detail=True)
+    def plan(self, request: Request, pk: str) -> Response:
+        proposal = self.get_object()
+        plan = msgspec.to_builtins(proposal.remedy.switch.plan)
+        return Response({**plan, "previews": proposal.previews})
+
+
+def _show(proposal: Proposal) -> Response:
+    return Response(ProposalSerializer(proposal).data)

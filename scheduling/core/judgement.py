@@ -1,0 +1,156 @@
+"""Prices every option, doing nothing among them, and picks the one worth proposing."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from resihp_agent.plan import Plan
+from scheduling.core import rebalance
+from scheduling.core.candidates import find_candidates
+from scheduling.core.candidates.candidate import Candidate
+from scheduling.core.cost import launch_plan, step_time_s, time_plan
+from scheduling.core.options import Option
+from scheduling.core.preview import Preview, preview
+from scheduling.core.remedy import Remedy, Switch
+from scheduling.core.scenario import Infeasible
+from scheduling.core.situation import Case, Situation, build_case
+
+HORIZON_S = 4 * 3_600.0  # a fault is assumed to last this long; the median repair takes longer
+WORTHWHILE = 1.02  # the least that a change must add to the steps trained over the horizon
+NEAR_EQUAL = 1.02  # within this of the best, the smaller move wins
+
+
+class Judgement(Struct, kw_only=True):
+    advice: str
+    options: list[Option] = []  # with a remedy, the first is the one proposed
+    remedy: Remedy | None = None
+    previews: dict[str, Preview] = {}
+
+
+def judge(situation: Situation) -> Judgement:
+    try:
+        case = build_case(situation)
+    except Infeasible as error:
+        return Judgement(advice=f"Nothing can be planned: {error}.")
+    healthy = case.actual.healthy()
+    healthy_s = step_time_s(healthy, launch_plan(healthy))
+    idle_s = None if case.stopped else step_time_s(case.actual, case.running)
+    nothing = Option(
+        kind="nothing",
+        title="Do nothing",
+        step_s=idle_s,
+        gain=1.0 if idle_s else None,
+        kept=healthy_s / idle_s if idle_s else 0.0,
+        note="" if idle_s else "The job stays stopped.",
+    )
+    candidates, obstacles = find_candidates(case)
+    candidates.sort(key=lambda candidate: -steps_trained(_price(candidate, healthy_s, idle_s)))
+    options = [_price(candidate, healthy_s, idle_s) for candidate in candidates]
+    chosen = choose(options, nothing, _must_act(case))
+    if chosen is None:
+        options = [_passed_over(option, None) for option in options]
+        return Judgement(
+            advice=_advice(case, options, nothing, obstacles), options=[*options, nothing]
+        )
+
+    option, switch = options.pop(chosen), candidates[chosen].switch
+    assert switch is not None
+    return Judgement(
+        advice=f"{option.title}: {_outcome(option)}.",
+        options=[option, *(_passed_over(other, option) for other in options), nothing],
+        remedy=Remedy(switch=switch, undo=_undo(case, switch)),
+        previews=_previews(case, switch.plan),
+    )
+
+
+def steps_trained(option: Option) -> float:
+    """Over the horizon, after the pause and the steps that must be repeated."""
+    if option.step_s is None:
+        return 0.0
+    return max(0.0, HORIZON_S - option.pause_s) / option.step_s - option.lost_steps
+
+
+def choose(options: list[Option], nothing: Option, must_act: bool) -> int | None:
+    floor = float("-inf") if must_act else WORTHWHILE * steps_trained(nothing)
+    paying = [i for i, each in enumerate(options) if each.runnable and steps_trained(each) > floor]
+    if not paying:
+        return None
+    best = max(steps_trained(options[i]) for i in paying)
+    near = [i for i in paying if steps_trained(options[i]) >= min(best, best / NEAR_EQUAL)]
+    return min(near, key=lambda i: (options[i].pause_s, options[i].moved_bytes))
+
+
+def _must_act(case: Case) -> bool:
+    """The job is stopped, or runs on devices that an operator wants out of it."""
+    return case.stopped or not case.situation.faults.unwanted.isdisjoint(case.running.devices)
+
+
+def _price(candidate: Candidate, healthy_s: float, idle_s: float | None) -> Option:
+    gain = idle_s / candidate.step_s if idle_s else None
+    cost_s = candidate.pause_s + candidate.lost_steps * candidate.step_s
+    break_even_s: float | None = cost_s
+    if gain is not None:
+        # The time from approval at which it has trained as many steps as doing nothing.
+        break_even_s = cost_s * gain / (gain - 1) if gain > 1 else None
+    return Option(
+        kind=candidate.kind,
+        title=candidate.title,
+        step_s=candidate.step_s,
+        gain=gain,
+        kept=healthy_s / candidate.step_s,
+        reordering_gain=min(candidate.reordering_gain, max(gain or float("inf"), 1.0)),
+        moved_bytes=candidate.moved_bytes,
+        pause_s=candidate.pause_s,
+        lost_steps=candidate.lost_steps,
+        break_even_s=break_even_s,
+        runnable=candidate.switch is not None,
+        note=candidate.note,
+        changes=candidate.changes,
+        exports=candidate.exports,
+    )
+
+
+def _passed_over(option: Option, chosen: Option | None) -> Option:
+    if option.note:
+        return option
+    if chosen is None:
+        return replace(option, note="It gains too little to be worth the change.")
+    if steps_trained(option) > steps_trained(chosen):
+        return replace(option, note="About as good, but a larger move.")
+    return replace(option, note="It trains fewer steps.")
+
+
+def _outcome(option: Option) -> str:
+    kept = f"{option.kept:.0%} of healthy throughput"
+    if option.gain is None:
+        return f"the job would run again, at {kept}"
+    return f"throughput {option.gain - 1:+.0%}, to {kept}"
+
+
+def _advice(case: Case, options: list[Option], nothing: Option, obstacles: list[str]) -> str:
+    by_hand = [replace(option, runnable=True) for option in options]
+    best = choose(by_hand, nothing, _must_act(case))
+    why = f" No plan is feasible: {obstacles[0]}." if obstacles else ""
+    if best is not None:
+        option = options[best]
+        return f"This job cannot apply a remedy itself.{why} {option.title}: {_outcome(option)}."
+    if _must_act(case):
+        return f"This job cannot go on without those devices.{why}"
+    return f"Leave the job as it is: no change would add {WORTHWHILE - 1:.0%} to its progress.{why}"
+
+
+def _undo(case: Case, switch: Switch) -> Switch | None:
+    if case.stopped or switch.restart is not None:
+        return None
+    pipelines = rebalance.pipelines_of(case.running) if switch.shares else None
+    return Switch(plan=case.running, shares=rebalance.shares_of(pipelines) if pipelines else None)
+
+
+def _previews(case: Case, plan: Plan) -> dict[str, Preview]:
+    faults, scenario = case.situation.faults, case.actual
+    troubled = {*faults.speeds, *faults.unwanted}
+    neighbours = {d for g in case.running.groups if troubled & set(g.devices) for d in g.devices}
+    timeline = None if case.stopped else time_plan(scenario, case.running)
+    return {
+        "before": preview(case.running, scenario.speeds, timeline, troubled),
+        "after": preview(plan, scenario.speeds, time_plan(scenario, plan), neighbours),
+    }

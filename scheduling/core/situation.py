@@ -1,0 +1,170 @@
+"""Turns what was measured of a running job into a scenario that the planner can search."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from detection.core.layout import current_plan
+from detection.core.verdicts import Profile
+from resihp_agent.plan import Plan
+from resihp_agent.protocol.description import JobRecord, ModelDescription
+from resihp_agent.schedules import even_split, uniform_plan
+from scheduling.core.cost import step_time_s
+from scheduling.core.faults import Faults
+from scheduling.core.measured_costs import assumed_efficiency, measured_model
+from scheduling.core.scenario import Infeasible, Launch, Scenario, SlowLink
+
+ASSUMED_SWITCH_S = 2.0  # rebuilding process groups
+ASSUMED_BYTES_PER_S = 10e9  # into one device, over a 100 Gb/s link
+ASSUMED_DEVICES_PER_NODE = 8
+MAX_SPARE_NODES = 256
+
+
+class Situation(Struct, kw_only=True):
+    """Everything that the planner's process is told."""
+
+    job: JobRecord
+    faults: Faults
+    asked: bool = False  # by an operator, who wants an answer even if it does not pay
+    planner: str = "default"
+    profile: Profile | None = None
+    observed_s: float | None = None  # recent step time
+    # Given only where the job holds a plan whole. They differ just after a switch.
+    measured_plan: Plan | None = None  # the one that the profile was taken under
+    running_plan: Plan | None = None
+    nodes: dict[int, str] = {}
+
+
+@dataclass(frozen=True)
+class Case:
+    situation: Situation
+    actual: Scenario  # the devices as they are
+    usable: Scenario  # the same, with unwanted devices as good as dead
+    running: Plan
+    node_names: dict[int, str]  # by the scenario's node numbers
+
+    @property
+    def job(self) -> JobRecord:
+        return self.situation.job
+
+    @property
+    def stopped(self) -> bool:
+        """The running plan needs a device that is dead."""
+        return not self.situation.faults.dead.isdisjoint(self.running.devices)
+
+
+def build_case(situation: Situation) -> Case:
+    """Raises Infeasible if too little is known of the job."""
+    job, faults = situation.job, situation.faults
+    measured = situation.measured_plan or _reported_plan(job, situation.profile)
+    running = situation.running_plan or measured
+    launched = _declared_plan(job) if situation.running_plan else running
+    launch = _launch_of(launched or running)
+    devices = 1 + max([launch.device_count - 1, *running.devices, *job.spare_ranks])
+    devices += min(job.spare_nodes, MAX_SPARE_NODES) * _devices_per_node(situation)
+    nodes, node_names = _number_nodes(situation, devices)
+    scenario = _calibrated(situation, measured, _healthy(situation, measured, launch, nodes))
+
+    speeds = [faults.speeds.get(device, 1.0) for device in range(devices)]
+    links = tuple(
+        SlowLink(
+            devices=link.ends[:1],
+            peers=link.ends[1:],
+            delay_s=scenario.transfer_s * max(link.slowdown - 1, 0),
+        )
+        for link in faults.links
+        if max(link.ends) < devices
+    )
+    actual = replace(scenario, speeds=tuple(speeds), slow_links=links)
+    wanted = (0.0 if device in faults.unwanted else speed for device, speed in enumerate(speeds))
+    usable = replace(actual, speeds=tuple(wanted))
+    return Case(situation, actual, usable, running, node_names)
+
+
+def _declared_plan(job: JobRecord) -> Plan | None:
+    if not (job.layers and job.micro_batches and job.world_size):
+        return None
+    shares = even_split(job.micro_batches, job.dp or 1)
+    chunks = len(job.layers) // (job.pp or 1)
+    return uniform_plan(job.group_size, job.layers, shares, job.known_schedule, chunks)
+
+
+def _reported_plan(job: JobRecord, profile: Profile | None) -> Plan:
+    plan = current_plan(job, profile) if profile and profile.groups else _declared_plan(job)
+    if plan is None:
+        raise Infeasible("the job has reported neither its layout nor enough steps to show it")
+    return plan
+
+
+def _launch_of(plan: Plan) -> Launch:
+    pipeline = [group for group in plan.groups if group.replica == plan.groups[0].replica]
+    chunks = sorted(chunk for group in pipeline for chunk in group.chunks)
+    return Launch(
+        tp=len(pipeline[0].devices),
+        dp=len({group.replica for group in plan.groups}),
+        pp=len(pipeline),
+        layers=tuple(end - first for first, end in chunks),
+    )
+
+
+def _devices_per_node(situation: Situation) -> int:
+    reported = max(Counter(situation.nodes.values()).values(), default=0)
+    return situation.job.devices_per_node or reported or ASSUMED_DEVICES_PER_NODE
+
+
+def _number_nodes(situation: Situation, devices: int) -> tuple[list[int], dict[int, str]]:
+    """A device whose node is not known shares one with its neighbours by rank."""
+    per_node = _devices_per_node(situation)
+    by_block = {rank // per_node: node for rank, node in situation.nodes.items()}
+    places = [
+        situation.nodes.get(device) or by_block.get(device // per_node) or device // per_node
+        for device in range(devices)
+    ]
+    numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
+    names = {number: place for place, number in numbers.items() if isinstance(place, str)}
+    return [numbers[place] for place in places], names
+
+
+def _healthy(situation: Situation, plan: Plan, launch: Launch, nodes: list[int]) -> Scenario:
+    job, profile = situation.job, situation.profile
+    sizes = job.model or ModelDescription()
+    degrees = {*(job.tp_degrees or range(1, launch.tp + 1)), launch.tp}
+    degrees |= {len(group.devices) for group in plan.groups}
+    efficiency = {degree: assumed_efficiency(degree, sizes.attention_heads) for degree in degrees}
+    return Scenario(
+        model=measured_model(profile.groups if profile else [], plan, efficiency, sizes),
+        launch=launch,
+        micro_batches=len({op.micro_batch for group in plan.groups for op in group.operations}),
+        tp_efficiency=efficiency,
+        speeds=(1.0,) * len(nodes),
+        transfer_s=profile.transfer_s if profile else 0.0,
+        overhead_s=profile.overhead_s if profile else 0.0,
+        device_bytes=job.device_bytes or 1e21,
+        devices_per_node=_devices_per_node(situation),
+        nodes=tuple(nodes),
+        schedule=job.known_schedule,
+        split_backward=job.known_schedule == "zb-h1" or _splits(profile),
+        switch_s=ASSUMED_SWITCH_S if job.switch_s is None else job.switch_s,
+        switch_bytes_per_s=ASSUMED_BYTES_PER_S,
+    )
+
+
+def _splits(profile: Profile | None) -> bool:
+    return profile is not None and any(group.weight_s for group in profile.groups)
+
+
+def _calibrated(situation: Situation, plan: Plan, scenario: Scenario) -> Scenario:
+    """A job that reports no micro-batch times gets costs that add up to its step time."""
+    profile, observed_s = situation.profile, situation.observed_s
+    if not observed_s or (profile and any(group.forward_s for group in profile.groups)):
+        return scenario
+    speeds = (situation.faults.speeds.get(d) or 1.0 for d in range(len(scenario.speeds)))
+    bare = replace(scenario, transfer_s=0.0, overhead_s=0.0)
+    scale = observed_s / step_time_s(replace(bare, speeds=tuple(speeds)), plan)
+    model = bare.model
+    scaled = {
+        name: getattr(model, name) * scale for name in ("forward_s", "backward_s", "weight_s")
+    }
+    return replace(bare, model=replace(model, **scaled))

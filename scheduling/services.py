@@ -1,0 +1,134 @@
+"""What an operator can decide. Pages, the API and automatic policies all come through here."""
+
+import math
+from collections.abc import Iterable
+from datetime import datetime
+
+import msgspec
+from django.db import transaction
+from django.db.models import Max
+from django.utils import timezone
+
+from cluster import audit, changes, commands
+from cluster.errors import Conflict, Invalid
+from cluster.models import Job
+from detection.devices import nodes_by_rank
+from resihp_agent.protocol.limits import MAX_DETAIL_CHARS
+from scheduling.core.lifecycle import IN_FLIGHT, State, patience_s
+from scheduling.core.options import reversed_option
+from scheduling.core.remedy import Remedy
+from scheduling.models import JobPolicy, PlanRequest, Proposal
+from scheduling.observation import kept_out
+from scheduling.transitions import move, note
+
+MAX_WAITING_QUESTIONS = 5
+
+
+@transaction.atomic
+def approve(proposal_id: int, actor: str, now: datetime | None = None) -> Proposal:
+    """Send the proposal's command, exactly once. Raises Conflict if stale or already decided."""
+    now = now or timezone.now()
+    proposal = _locked(proposal_id)
+    job = proposal.job
+    if proposal.state != State.PENDING:
+        raise Conflict(f"This proposal is already {proposal.get_state_display()}.")
+    if reason := proposal.stale_reason:
+        raise Conflict(reason)
+    if job.proposals.filter(state__in=IN_FLIGHT).exists():
+        raise Conflict("Another proposal is being applied to this job.")
+
+    # Failed attempts keep their numbers, so that a late command can never pass for a new one.
+    highest = job.proposals.aggregate(highest=Max("generation"))["highest"] or 0
+    generation = max(highest, job.generation) + 1
+    command = proposal.remedy.switch.command(job.name, job.attempt, generation)
+    row = commands.send(job, command, now, patience_s(proposal.option))
+    decision = {"decided_at": now, "decided_by": actor, "generation": generation, "command": row}
+    if not move(proposal, State.APPROVED, now, "Waiting for the job's agents.", actor, **decision):
+        raise Conflict("This proposal was withdrawn a moment ago.")
+    return proposal
+
+
+@transaction.atomic
+def reject(proposal_id: int, actor: str, reason: str = "") -> Proposal:
+    """The same faults will not be proposed for again, unless they change."""
+    if len(reason) > MAX_DETAIL_CHARS or "\0" in reason:
+        raise Invalid(f"A reason is text of at most {MAX_DETAIL_CHARS} characters.")
+    proposal, now = _locked(proposal_id), timezone.now()
+    if not move(proposal, State.REJECTED, now, reason, actor, decided_at=now, decided_by=actor):
+        raise Conflict(f"This proposal is already {proposal.get_state_display()}.")
+    return proposal
+
+
+@transaction.atomic
+def roll_back(proposal_id: int, actor: str) -> Proposal:
+    """Return the job to the plan before this one, through a new and already approved proposal."""
+    proposal = _locked(proposal_id)
+    if reason := proposal.no_rollback_reason:
+        raise Conflict(reason)
+    remedy = proposal.remedy
+    assert remedy.undo is not None
+    option = reversed_option(proposal.option, proposal.pk)
+    rollback = Proposal.objects.create(
+        job=proposal.job,
+        attempt=proposal.job.attempt,
+        base_generation=proposal.job.generation,
+        option_body=msgspec.to_builtins(option),
+        remedy_body=msgspec.msgpack.encode(Remedy(switch=remedy.undo, undo=None)),
+        previews={"before": proposal.previews["after"], "after": proposal.previews["before"]},
+        rolls_back=proposal,
+    )
+    rollback.incidents.set(proposal.incidents.all())
+    note(proposal, "proposal.rollback_requested", f"As proposal {rollback.pk}.", actor)
+    return approve(rollback.pk, actor)
+
+
+@transaction.atomic
+def ask_what_if(job: Job, devices: Iterable[int], actor: str) -> PlanRequest:
+    """Plan without these devices, and those taken out before. An empty list returns them all."""
+    asked = set(devices)
+    known = set(range(job.record.world_size or 0)) | set(nodes_by_rank(job))
+    if unknown := sorted(asked - known):
+        raise Invalid(f"This job has no rank {unknown[0]}.")
+    if job.ended_at:
+        raise Conflict("This job has ended.")
+    if job.plan_requests.filter(answered_at=None).count() >= MAX_WAITING_QUESTIONS:
+        raise Conflict("The planner has earlier questions about this job to answer first.")
+    without = sorted(asked | kept_out(job)) if asked else []
+    request = PlanRequest.objects.create(job=job, asked_by=actor, without_devices=without)
+    detail = f"Without ranks {without}."[:MAX_DETAIL_CHARS]
+    audit.record(actor, "plan.asked", job=job, subject=f"request:{request.pk}", detail=detail)
+    changes.announce(job.pk)
+    return request
+
+
+@transaction.atomic
+def set_policy(
+    job: Job,
+    actor: str,
+    approval: str | None = None,
+    minimum_gain: float | None = None,
+    planner: str | None = None,
+) -> JobPolicy:
+    """What is left as None stays as it is."""
+    policy, _ = JobPolicy.objects.select_for_update().get_or_create(job=job)
+    policy.approval = approval or policy.approval
+    policy.planner = planner or policy.planner
+    policy.minimum_gain = policy.minimum_gain if minimum_gain is None else minimum_gain
+    if policy.approval not in JobPolicy.Approval.values:
+        raise Invalid(f"approval must be one of {', '.join(JobPolicy.Approval.values)}.")
+    if policy.planner not in JobPolicy.Planner.values:
+        raise Invalid(f"planner must be one of {', '.join(JobPolicy.Planner.values)}.")
+    if not 1 <= policy.minimum_gain < math.inf:
+        raise Invalid("minimum_gain is throughput after over before, so 1 or more: 1.2 is +20%.")
+    policy.save()
+    detail = f"{policy.approval}, minimum gain {policy.minimum_gain:g}, {policy.planner} planner"
+    audit.record(actor, "policy.changed", job=job, subject=f"job:{job.pk}", detail=detail)
+    changes.announce(job.pk)
+    return policy
+
+
+def _locked(proposal_id: int) -> Proposal:
+    """Decisions on one job take turns, by the lock on its row."""
+    job_id = Proposal.objects.values_list("job", flat=True).get(pk=proposal_id)
+    job = Job.objects.select_for_update().get(pk=job_id)
+    return job.proposals.get(pk=proposal_id)

@@ -1,0 +1,65 @@
+"""Scheduling's turn in the worker loop."""
+
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from django.db.models import Min
+
+from cluster.errors import Conflict
+from cluster.models import Job
+from scheduling import applying, planning, services, triggers, verifying
+from scheduling.core import autonomy
+from scheduling.core.lifecycle import State
+from scheduling.observation import current_faults, policy_of
+from scheduling.transitions import slim
+
+POLICY = "policy"  # the actor of an automatic approval
+REST = timedelta(seconds=1.5)
+
+# A job with nothing under way is looked at again when it has rested, or at once on a new incident.
+_resting: dict[int, tuple[datetime, int | None]] = {}
+
+
+def advance(job: Job, now: datetime) -> None:
+    newest_incident = job.incidents.order_by("pk").values_list("pk", flat=True).last()
+    looked_at, seen = _resting.pop(job.pk, (now - REST, None))
+    if timedelta() <= now - looked_at < REST and newest_incident == seen:
+        _resting[job.pk] = (looked_at, seen)
+        return
+
+    job.refresh_from_db(fields=["attempt", "generation", "steps", "ended_at", "description"])
+    _follow_relaunch(job)
+    faults = current_faults(job)
+    under_way = applying.advance(job, faults, now)
+    verifying.advance(job, now)
+    triggers.ask_if_due(job, faults, now)
+    under_way |= planning.advance(job, now)
+    triggers.retire_pending(job, faults, now)
+    under_way |= _approve_by_policy(job, now)
+    if not under_way:
+        _resting[job.pk] = (now, newest_incident)
+
+
+def _follow_relaunch(job: Job) -> None:
+    """A job that someone else relaunched is back on the plan that its new steps report."""
+    if not job.plans.filter(generation=job.generation, attempt__lt=job.attempt).exists():
+        return
+    latest = job.summaries.order_by("sample").last()
+    if latest and latest.attempt == job.attempt and latest.generation < job.generation:
+        job.generation = latest.generation
+        job.save(update_fields=["generation"])
+
+
+def _approve_by_policy(job: Job, now: datetime) -> bool:
+    proposal = slim(job.proposals.filter(state=State.PENDING, request__asked_by="")).first()
+    if proposal is None:
+        return False
+    policy = policy_of(job)
+    began_at = proposal.incidents.aggregate(at=Min("opened_at"))["at"] or proposal.created_at
+    age_s = (now - began_at).total_seconds()
+    has_dead = proposal.incidents.filter(kind__in=("dead_rank", "lost_node")).exists()
+    if autonomy.approves(policy.approval, policy.minimum_gain, proposal.option, has_dead, age_s):
+        with suppress(Conflict):
+            services.approve(proposal.pk, POLICY, now)
+            return True
+    return False

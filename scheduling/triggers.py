@@ -1,0 +1,82 @@
+"""Decides when to ask the planner, and retires pending proposals that no longer fit."""
+
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from cluster.models import Job
+from detection.devices import validating
+from scheduling.core.faults import LONGEST_HOLD_S, Faults, compare, hold_s
+from scheduling.core.lifecycle import IN_FLIGHT, PENDING_LIFETIME_S, State
+from scheduling.models import PlanRequest, Proposal
+from scheduling.transitions import move, slim
+
+_NEVER_DECIDED = (State.SUPERSEDED, State.EXPIRED)
+
+
+def retire_pending(job: Job, faults: Faults, now: datetime) -> None:
+    for proposal in slim(job.proposals.filter(state=State.PENDING).select_related("request")):
+        change = compare(proposal.request.faults, _with_request(faults, proposal.request))
+        if reason := proposal.stale_reason:
+            move(proposal, State.SUPERSEDED, now, reason)
+        elif change == "worse":
+            move(proposal, State.SUPERSEDED, now, "A new or worse fault calls for another plan.")
+        elif change == "better" and _all_closed(proposal):
+            move(proposal, State.EXPIRED, now, "The fault ended before anyone decided.")
+        elif change == "better" and _held(job, proposal.created_at, now) and faults:
+            move(proposal, State.SUPERSEDED, now, "A device has recovered since this was planned.")
+        elif now - proposal.created_at > timedelta(seconds=PENDING_LIFETIME_S):
+            move(proposal, State.EXPIRED, now, "Nobody decided in time.")
+
+
+def ask_if_due(job: Job, faults: Faults, now: datetime) -> None:
+    if job.ended_at or not (faults or job.generation) or not _due(job, faults, now):
+        return
+    busy = (
+        job.plan_requests.filter(answered_at=None).exists()
+        or job.proposals.filter(state__in=IN_FLIGHT).exists()
+    )
+    # A probe may yet narrow a slow group to one device, but a dead one cannot wait for that.
+    if not busy and (faults.dead or not validating(job)):
+        PlanRequest.objects.create(job=job, created_at=now)
+
+
+def _due(job: Job, faults: Faults, now: datetime) -> bool:
+    last = _last_word(job)
+    if last is None or last.attempt != job.attempt:
+        return compare(Faults(), faults) == "worse"
+    change = compare(last.faults, faults)
+    if change == "worse":
+        return True
+    proposal = slim(Proposal.objects.filter(request=last)).first()
+    if proposal and proposal.state in _NEVER_DECIDED:
+        return True
+    if change == "better":
+        still_pending = proposal is not None and proposal.state == State.PENDING
+        changed_at = proposal.changed_at if proposal else last.created_at
+        return not still_pending and _held(job, changed_at, now)
+    # A rejection or a rollback stands for as long as the faults do; a failure is tried again.
+    return bool(
+        proposal and proposal.state == State.FAILED and _held(job, proposal.changed_at, now)
+    )
+
+
+def _last_word(job: Job) -> PlanRequest | None:
+    """The latest request that speaks for the job: a what-if does only once it is taken up."""
+    automatic = job.plan_requests.filter(asked_by="")
+    taken_up = job.plan_requests.filter(proposal__state__in=(State.APPLIED, State.VERIFIED))
+    return (automatic | taken_up).defer("options_body").order_by("pk").last()
+
+
+def _held(job: Job, since: datetime, now: datetime) -> bool:
+    recent = job.proposals.filter(created_at__gt=now - timedelta(seconds=LONGEST_HOLD_S))
+    return now - since >= timedelta(seconds=hold_s(recent.count()))
+
+
+def _all_closed(proposal: Proposal) -> bool:
+    return not proposal.incidents.filter(closed_at=None).exists()
+
+
+def _with_request(faults: Faults, request: PlanRequest) -> Faults:
+    """A what-if is about its own set of unwanted devices."""
+    return replace(faults, unwanted=request.faults.unwanted) if request.asked_by else faults
