@@ -1,0 +1,1 @@
+"""A simulated job that streams through real agents."""
