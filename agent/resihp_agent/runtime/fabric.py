@@ -1,0 +1,128 @@
+"""One epoch's process groups. This is the only module that tells gloo from NCCL.
+
+Groups are built directly, never through `init_process_group`, so that an epoch which broke
+half-way leaves no global state behind.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from resihp_agent.runtime.settings import Address
+
+_DATA_TAG, _UNANSWERED_TAG = 0, 1
+
+
+class Broken(Exception):
+    """A peer has gone, or the epoch was aborted. It says nothing against this rank."""
+
+
+@contextmanager
+def _breakable() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise Broken(str(error).partition("\n")[0]) from error
+
+
+def host_store(host: str) -> tuple[dist.TCPStore, Address]:
+    """Every rank hosts a store, and an epoch meets at one of its own members'."""
+    listener = Address(host, 0).listen()
+    address = Address(*listener.getsockname()[:2])
+    store = dist.TCPStore(
+        *address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return store, address
+
+
+class Fabric:
+    """Ranks must first ask for their groups in one agreed order, or they wait for one another."""
+
+    def __init__(self, rank: int, host: str, device: torch.device, timeout_s: float) -> None:
+        self.rank = rank
+        self.device = device
+        self._host = host
+        self._timeout = timedelta(seconds=timeout_s)
+        self._groups: dict[tuple[str, tuple[int, ...]], Any] = {}
+        self._aborted = False
+
+    @_breakable()
+    def connect(self, store: Address, epoch: int, members: Sequence[int]) -> None:
+        self._store = dist.PrefixStore(str(epoch), dist.TCPStore(*store, timeout=self._timeout))
+        self._members = tuple(members)
+        self._position = {rank: position for position, rank in enumerate(members)}
+        if self.device.type == "cpu":
+            self._interface = dist.ProcessGroupGloo.create_device(hostname=self._host)
+        # NCCL runs a pair's transfers one after another, so each direction has its own group.
+        self._group("up", self._members)
+        self._group("down", self._members)
+
+    @_breakable()
+    def send(self, tensor: Tensor, target: int) -> dist.Work:
+        group = self._group("up" if self.rank < target else "down", self._members)
+        work: dist.Work = group.send([tensor], self._position[target], _DATA_TAG)
+        return work
+
+    @_breakable()
+    def receive(self, tensor: Tensor, source: int) -> dist.Work:
+        group = self._group("up" if source < self.rank else "down", self._members)
+        work: dist.Work = group.recv([tensor], self._position[source], _DATA_TAG)
+        return work
+
+    @_breakable()
+    def wait(self, work: dist.Work) -> None:
+        work.wait()
+
+    @_breakable()
+    def sum(self, tensor: Tensor, ranks: tuple[int, ...]) -> None:
+        if len(ranks) > 1:
+            self._group("among", ranks).allreduce([tensor]).wait()
+
+    @_breakable()
+    def gather(self, tensor: Tensor, ranks: tuple[int, ...]) -> list[Tensor]:
+        if len(ranks) == 1:
+            return [tensor]
+        parts = [torch.empty_like(tensor) for _ in ranks]
+        self._group("among", ranks).allgather([parts], [tensor]).wait()
+        return parts
+
+    def abort(self) -> None:
+        """Fail what is in flight. For another thread than the one that is waiting."""
+        self._aborted = True
+        for group in list(self._groups.values()):
+            if self.device.type == "cuda":
+                group.abort()
+                continue
+            # Gloo has no abort, but one wait that times out closes all of a group's connections.
+            for peer in range(group.size()):
+                if peer != group.rank():
+                    with suppress(RuntimeError):
+                        group.recv([torch.empty(1)], peer, _UNANSWERED_TAG).wait(
+                            timedelta(milliseconds=1)
+                        )
+
+    def _group(self, purpose: str, ranks: tuple[int, ...]) -> Any:
+        if self._aborted:
+            raise Broken("aborted")
+        if (purpose, ranks) not in self._groups:
+            store = dist.PrefixStore(f"{purpose}/{','.join(map(str, ranks))}", self._store)
+            self._groups[purpose, ranks] = self._create(store, ranks.index(self.rank), len(ranks))
+        return self._groups[purpose, ranks]
+
+    def _create(self, store: dist.Store, position: int, size: int) -> Any:
+        backend: Any = (
+            dist.ProcessGroupNCCL if self.device.type == "cuda" else dist.ProcessGroupGloo
+        )
+        if self.device.type == "cuda":
+            options = backend.Options()
+            options.config.blocking = 0  # or a communicator that is still connecting cannot abort
+        else:
+            options = backend._Options()
+            options._devices, options._threads = [self._interface], 1
+        options._timeout = self._timeout
+        return backend(store, position, size, options)

@@ -1,0 +1,54 @@
+"""Which nodes a job has, and which of them this is: from options, or from Slurm."""
+
+import os
+import subprocess
+from urllib.parse import urlsplit
+
+from resihp_agent.dispatch import UsageError
+from resihp_agent.runtime.settings import Address
+
+DEFAULT_PORT = 29_700
+
+
+def find_nodes(hosts: str | None, index: int | None) -> tuple[tuple[Address, ...], int]:
+    names = hosts.split(",") if hosts else _slurm_hosts()
+    if index is None and len(names) <= 1:
+        index = 0
+    elif index is None and os.environ.get("SLURM_NODEID", "").isdecimal():
+        index = int(os.environ["SLURM_NODEID"])
+    if index is None or index >= max(1, len(names)):
+        raise UsageError(f"--node-rank must be from 0 to {max(1, len(names)) - 1}")
+    if not hosts and len(names) <= 1:
+        return (_free_loopback_address(),), 0
+    nodes = tuple(map(_parse_address, names))
+    if len(set(nodes)) < len(nodes):
+        raise UsageError("--hosts names the same host and port twice")
+    return nodes, index
+
+
+def _slurm_hosts() -> list[str]:
+    if not (nodes := os.environ.get("SLURM_STEP_NODELIST")):
+        return []
+    try:
+        listing = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise UsageError(f"scontrol did not list the nodes ({error}); pass --hosts") from error
+    names = listing.split()
+    if os.environ.get("SLURM_STEP_NUM_TASKS", str(len(names))) != str(len(names)):
+        raise UsageError("run one launcher on each node: srun --ntasks-per-node=1")
+    return names
+
+
+def _parse_address(text: str) -> Address:
+    try:
+        parts = urlsplit(f"//{text.strip()}")
+        if parts.hostname and parts.netloc == text.strip():
+            return Address(parts.hostname, parts.port or DEFAULT_PORT)
+    except ValueError:
+        pass
+    raise UsageError(f"{text!r} is not HOST or HOST:PORT")
+
+
+def _free_loopback_address() -> Address:
+    with Address("127.0.0.1", 0).listen() as listener:
+        return Address(*listener.getsockname())
