@@ -22,6 +22,9 @@ EXIT_WAIT_S = 2.0  # the most that a link adds to the exit of a process
 _TICK_S = 0.25  # the longest that a command waits to be read
 _BUSY_TICK_S = 0.02
 
+# For the link's thread: a record, a warning, a flush to confirm, or just a reason to wake up.
+_Errand = Record | Callable[[], Record] | str | threading.Event | None
+
 _open_links: set["RankLink"] = set()
 
 
@@ -44,8 +47,7 @@ class RankLink:
         self.gpu_uuid: str | None = None  # tells the daemon whose clocks and heat to attach
         join = local.Join(version=local.LOCAL_VERSION, job=job, attempt=attempt, rank=rank)
         self._courier = Courier(join, socket_path)
-        self._queue: SimpleQueue[Record | Callable[[], Record] | threading.Event | None]
-        self._queue = SimpleQueue()
+        self._queue: SimpleQueue[_Errand] = SimpleQueue()
         self._progress: tuple[int | None, Phase, int, Sequence[int], float]
         self._progress = (None, "startup", 0, (), time.monotonic())
         self._overflowed = self._drops_reported = 0
@@ -78,6 +80,11 @@ class RankLink:
     ) -> None:
         """Note progress. In a hang, the last marks show which rank the others wait for."""
         self._progress = (step, phase, collectives, waiting_for, time.monotonic())
+
+    def warn(self, text: str) -> None:
+        """Log a problem once, off this thread."""
+        if self._leave is None and self._queue.qsize() < MAX_QUEUED:
+            self._queue.put(text)
 
     def take_commands(self) -> list[Command]:
         """Those that came since the last call, oldest first. Each comes once."""
@@ -161,9 +168,11 @@ class RankLink:
             for _ in range(self._queue.qsize()):
                 self._take(self._queue.get_nowait())
 
-    def _take(self, item: Record | Callable[[], Record] | threading.Event | None) -> None:
+    def _take(self, item: _Errand) -> None:
         if isinstance(item, threading.Event):
             self._flushes.append(item)
+        elif isinstance(item, str):
+            self._courier.warn(item)
         elif item is not None:
             try:
                 self._courier.add(item() if callable(item) else item)

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from resihp_agent.protocol.commands import Command
-from resihp_agent.protocol.frames import Phase
+from resihp_agent.protocol.frames import Heartbeat, Phase
 from resihp_agent.protocol.limits import MAX_LINE_BYTES, Count, Detail, Name, Rank, Seconds, Serial
 
 LOCAL_VERSION = 1
@@ -59,6 +59,17 @@ class Leave(_Message, kw_only=True):
     detail: Detail = ""
 
 
+class Inquiry(_Message, kw_only=True):
+    """Sent in place of `Join`, for a `Condition`."""
+
+
+class Condition(_Message, kw_only=True):
+    version: str
+    server: str
+    problem: str | None  # why the server cannot be reached
+    heartbeat: Heartbeat
+
+
 class Stored(_Message, kw_only=True):
     sequences: list[int]
 
@@ -69,7 +80,7 @@ class Complaint(_Message, kw_only=True):
     detail: str
 
 
-LinkMessage = Join | Beat | Item | Leave
+LinkMessage = Join | Beat | Item | Leave | Inquiry
 DaemonMessage = Stored | Complaint | Command
 
 
@@ -81,7 +92,7 @@ def _plain(value: Any) -> Any:
 encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 
 
-def frame(message: LinkMessage | DaemonMessage) -> bytes:
+def frame(message: LinkMessage | DaemonMessage | Condition) -> bytes:
     body = encode(message)
     return _LENGTH.pack(len(body)) + body
 

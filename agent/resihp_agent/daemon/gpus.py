@@ -40,7 +40,8 @@ class _Reading(NamedTuple):
 class GpuMonitor:
     def __init__(self) -> None:
         self.problem: str | None = None  # why there is nothing to read
-        self.count: int | None = None  # None until the driver has answered
+        self.count = 0
+        self.discovered = threading.Event()
         self._readings: dict[int, _Reading] = {}
         self._stopped = threading.Event()
 
@@ -69,7 +70,8 @@ class GpuMonitor:
         except Exception as error:  # no package, no driver, or the two do not match
             self.problem = str(error)
             log.info("GPU health is not reported: %s", error)
-        for index in range(self.count or 0):
+        self.discovered.set()
+        for index in range(self.count):
             threading.Thread(target=self._watch, args=(nvml, index), daemon=True).start()
 
     def _watch(self, nvml: Any, index: int) -> None:

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 
+from resihp_agent import __version__, local
 from resihp_agent.daemon.gpus import GpuMonitor
 from resihp_agent.daemon.hub import Hub
 from resihp_agent.daemon.listener import claimed_directory, listening
@@ -52,7 +53,7 @@ class Daemon:
         ):
             self._spool = Spool(spool_dir, settings.spool_bytes)
             self._hub = Hub(settings.node, self._spool, on_news=lambda: self._uplink.beat_now())
-            self._uplink = Uplink(settings, self._spool, self._heartbeat, self._hub.command)
+            self._uplink = Uplink(settings, self._spool, self._next_heartbeat, self._hub.command)
             mirror = asyncio.create_task(self._spool.mirror())
             self._gpus.start()
             try:
@@ -104,7 +105,7 @@ class Daemon:
         if len(self._sessions) >= MAX_CONNECTIONS:
             writer.close()
             return
-        session = asyncio.create_task(Session(self._hub, reader, writer).run())
+        session = asyncio.create_task(Session(self._hub, self._condition, reader, writer).run())
         self._sessions.add(session)
         session.add_done_callback(self._sessions.discard)
 
@@ -118,10 +119,23 @@ class Daemon:
     def _all_delivered(self) -> bool:
         return not self._spool.backlog and not (self._uplink.connected and self._uplink.has_news)
 
+    def _condition(self) -> local.Condition:
+        return local.Condition(
+            version=__version__,
+            server=self.settings.server,
+            problem=self._uplink.problem,
+            heartbeat=self._heartbeat(),
+        )
+
+    def _next_heartbeat(self) -> Heartbeat:
+        heartbeat = self._heartbeat()
+        # Only now, so that a death during a long outage is still told.
+        self._hub.roster.forget_ended(time.monotonic())
+        return heartbeat
+
     def _heartbeat(self) -> Heartbeat:
         roster, backlog, now = self._hub.roster, self._spool.backlog, time.monotonic()
         jobs = roster.beats(now, lambda member: self._gpus.health(member.beat.gpu_uuid, member.pid))
-        roster.forget_ended(now)  # only now, so that a death during an outage is still told
         return Heartbeat(
             clock=time.time(), jobs=jobs, dropped=backlog.dropped, spooled_bytes=backlog.size_bytes
         )

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -27,7 +28,14 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class Session:
-    def __init__(self, hub: Hub, reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
+    def __init__(
+        self,
+        hub: Hub,
+        condition: Callable[[], local.Condition],
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        self._condition = condition
         self._hub, self._reader, self._writer = hub, reader, writer
         self._socket = writer.get_extra_info("socket")
         self._process = PeerProcess(self._socket)
@@ -75,7 +83,9 @@ class Session:
             self._member.heard = time.monotonic()
             self._complain(f"the daemon ignored a message: {error}")
             return
-        if self._member is None:
+        if isinstance(message, local.Inquiry):
+            self._reply(self._condition())
+        elif self._member is None:
             self._member = self._join(message)
         elif isinstance(message, local.Item):
             self._take(self._member, message)
@@ -122,7 +132,7 @@ class Session:
         log.debug("process %d: %s", self._process.pid, detail)
         self._reply(local.Complaint(detail=detail))
 
-    def _reply(self, message: local.DaemonMessage) -> None:
+    def _reply(self, message: local.DaemonMessage | local.Condition) -> None:
         transport = self._writer.transport
         if not transport.is_closing() and transport.get_write_buffer_size() < _MAX_UNREAD_BYTES:
             transport.write(local.frame(message))

@@ -80,11 +80,15 @@ class Uplink:
         heartbeat: Callable[[], frames.Heartbeat],
         on_command: Callable[[Command], None],
     ) -> None:
-        self.connected = False
+        self.problem: str | None = "not connected yet"
         self._settings, self._spool = settings, spool
         self._heartbeat, self._on_command = heartbeat, on_command
         self._news = asyncio.Event()
         self._batches = count(1)
+
+    @property
+    def connected(self) -> bool:
+        return self.problem is None
 
     @property
     def has_news(self) -> bool:
@@ -94,18 +98,18 @@ class Uplink:
         self._news.set()
 
     async def run(self) -> None:
-        retry_s, last_problem = FIRST_RETRY_S, ""
+        retry_s = FIRST_RETRY_S
         while True:
             started = time.monotonic()
             try:
                 await self._converse()
             except* CONNECTION_ERRORS as errors:
                 problem = describe_failure(errors.exceptions[0])
-            if self.connected or problem != last_problem:
+            if problem != self.problem:
                 log.warning("no connection to %s: %s", self._settings.server, problem)
             if self.connected and time.monotonic() - started > LONGEST_RETRY_S:
                 retry_s = FIRST_RETRY_S
-            self.connected, last_problem = False, problem
+            self.problem = problem
             await asyncio.sleep(random.uniform(retry_s / 4, retry_s))
             retry_s = min(2 * retry_s, LONGEST_RETRY_S)
 
@@ -113,7 +117,7 @@ class Uplink:
         """Ends only by raising."""
         async with open_socket(self._settings) as connection:
             await self._greet(connection)
-            self.connected = True
+            self.problem = None
             log.info("connected to %s as %s", self._settings.server, self._settings.node)
             answers: asyncio.Queue[frames.Ack | frames.Refusal] = asyncio.Queue()
             async with asyncio.TaskGroup() as tasks:
