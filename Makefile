@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo install test test-postgres lint soak pins
+
+# The demo needs no PyTorch, so it does not wait for that download.
+demo: .venv/.server
+	$(BIN)/resihp demo $(ARGS)
+
+install: .venv/.runtime
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-postgres: .venv/.dev
+	.ci/with-postgres $(BIN)/pytest --numprocesses 2 --dist loadfile -m "database and not soak" $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/pytest -m soak $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Moves every pin to the newest release that pyproject.toml allows, except PyTorch.
+pins: | $(BIN)/python
+	$(BIN)/python .ci/pin.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("resihp needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.server: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing resihp into .venv"
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.runtime: .venv/.server
+	@echo "Installing PyTorch"
+	$(PIP) --editable ".[runtime]"
+	@touch $@
+
+.venv/.dev: .venv/.runtime
+	@echo "Installing the test tools"
+	$(PIP) --editable ".[runtime,gpu,dev]"
+	@touch $@
