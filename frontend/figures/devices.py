@@ -1,0 +1,54 @@
+"""The device map: every rank, its place, and what is known of it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.urls import reverse
+
+from detection.core.verdicts import GroupProfile, Profile
+from detection.devices import Condition
+
+
+def device_map(
+    profile: Profile,
+    conditions: Mapping[int, Condition],
+    node_ids: Mapping[str, int],
+    unheard_nodes: set[str],
+    current: bool,
+) -> dict[str, Any]:
+    """Without a `current` verdict no device is drawn as healthy."""
+    placed = {rank for group in profile.groups for rank in group.ranks}
+    left_out = sorted(conditions.keys() - placed)
+    names = {group.node for group in profile.groups if group.node}
+    places = {name: index for index, name in enumerate(sorted(names))}
+
+    def row(group: GroupProfile) -> tuple[Any, ...]:
+        known = current and group.slowdown is not None and group.node not in unheard_nodes
+        # A group's time is its slowest member's, and so says nothing of the others.
+        blameless = known and conditions.keys().isdisjoint(group.ranks)
+        slowdown = round(group.slowdown or 0, 2) if blameless else None
+        state = "healthy" if known else "unmeasured"
+        return (
+            group.stage,
+            group.replica,
+            places.get(group.node or ""),
+            state,
+            slowdown,
+            group.ranks,
+        )
+
+    groups = [row(group) for group in sorted(profile.groups, key=lambda g: (g.stage, g.replica))]
+    if left_out:
+        groups.append((None, None, None, "unmeasured", None, left_out))
+    return {
+        "groups": groups,
+        "nodes": [(name, node_ids.get(name)) for name in places],
+        "nodes_address": reverse("nodes"),
+        "troubles": {rank: _trouble(condition) for rank, condition in conditions.items()},
+    }
+
+
+def _trouble(condition: Condition) -> dict[str, Any]:
+    if condition.speed == 0:
+        return {"state": "dead", "slowdown": None}
+    return {"state": "slow", "slowdown": round(1 / condition.speed, 2)}

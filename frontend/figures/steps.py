@@ -1,0 +1,84 @@
+"""A job's steps: their times in order, and against their sequence load."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+from detection.core.verdicts import Incident
+from detection.history import Point
+
+MAX_MARKS = 50
+
+
+def rounded(value: float | None) -> float | None:
+    """More digits than these cannot be seen, and would double a page's size."""
+    return None if value is None else float(f"{value:.5g}")
+
+
+def step_times(points: Sequence[Point], incidents: Iterable[Incident]) -> dict[str, Any]:
+    return {
+        **{key: [getattr(p, key) for p in points] for key in ("sample", "attempt", "step")},
+        **{
+            key: [rounded(getattr(p, key)) for p in points]
+            for key in ("observed_s", "expected_s", "low_s", "high_s")
+        },
+        "at": [int(p.at.timestamp()) for p in points],
+        "peak_s": [rounded(p.peak_s) if p.span > 1 else None for p in points],
+        "pauses": [index for index, point in enumerate(points) if point.pause],
+        "marks": _marks(points)[-MAX_MARKS:],
+        "incidents": _spans(points, incidents),
+    }
+
+
+def _marks(points: Sequence[Point]) -> list[dict[str, Any]]:
+    marks = []
+    for before, point in pairwise(points):
+        if point.attempt != before.attempt:
+            marks.append({"sample": point.sample, "label": "Restart"})
+        elif point.generation != before.generation:
+            marks.append({"sample": point.sample, "label": f"Plan {point.generation}"})
+    return marks
+
+
+def _spans(points: Sequence[Point], incidents: Iterable[Incident]) -> list[tuple[int, int]]:
+    """The first and last sample of each incident that the points reach."""
+    places = [(point.attempt, point.step) for point in points]
+    spans = []
+    for incident in incidents:
+        onset = (incident.attempt, incident.onset_step)
+        ongoing = incident.end_step is None
+        end = (incident.attempt + 1, 0) if ongoing else (incident.attempt, incident.end_step or 0)
+        first, last = bisect_left(places, onset), min(bisect_left(places, end), len(places) - 1)
+        if first < len(places) and end >= places[0]:
+            spans.append((points[first].sample, points[last].sample))
+    return spans
+
+
+def load_against_time(points: Sequence[Point]) -> dict[str, list[dict[str, Any]]] | None:
+    """None for a job that reports no sequence lengths."""
+    dots: dict[str, list[dict[str, Any]]] = {"explained": [], "unexplained": []}
+    for point in points:
+        if point.load is None or point.pause:
+            continue
+        above_band = point.high_s is not None and point.observed_s > point.high_s
+        dots["unexplained" if above_band else "explained"].append(
+            {
+                "step": point.step,
+                "load": rounded(point.load),
+                "observed_s": rounded(point.observed_s),
+                "expected_s": rounded(point.expected_s),
+            }
+        )
+    return dots if any(dots.values()) else None
+
+
+def evidence_chart(incident: Incident) -> dict[str, Any] | None:
+    points = incident.evidence.points
+    if not points:
+        return None
+    moments = (("Onset", incident.onset_step), ("Detected", incident.detected_step))
+    return {
+        "points": [(p.step, rounded(p.observed_s), rounded(p.expected_s)) for p in points],
+        "marks": [{"step": step, "label": label} for label, step in moments],
+    }

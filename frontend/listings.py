@@ -1,0 +1,65 @@
+"""The querysets that several pages list, each loaded with what its rows show and no more."""
+
+from typing import Any, TypeVar
+
+from django.core.paginator import Page, Paginator
+from django.db.models import BooleanField, Exists, ExpressionWrapper, Model, OuterRef, Q, QuerySet
+from django.http import HttpRequest
+
+from cluster.models import Job, Node
+from detection.models import IncidentRow, JobHealth
+from frontend import fields
+from scheduling.core.lifecycle import State
+from scheduling.models import Proposal
+
+Row = TypeVar("Row", bound=Model)
+
+PAGE_SIZE = 25
+SHORT_LIST = 8
+MAX_SKEW_S = 30
+OPEN_FIRST = (ExpressionWrapper(Q(closed_at=None), BooleanField()).desc(), "-pk")
+
+
+def incidents() -> QuerySet[IncidentRow]:
+    """Open ones first, and then the newest."""
+    remedies = Proposal.objects.filter(
+        incidents=OuterRef("pk"), state__in=(State.APPLIED, State.VERIFIED), rolls_back=None
+    )
+    rows = IncidentRow.objects.select_related("job").annotate(worked_around=Exists(remedies))
+    return rows.order_by(*OPEN_FIRST)
+
+
+def open_incidents() -> QuerySet[IncidentRow]:
+    return incidents().filter(closed_at=None, false_alarm=False)
+
+
+def proposals() -> QuerySet[Proposal]:
+    """Newest first."""
+    rows = Proposal.objects.select_related("job").order_by("-pk")
+    return rows.defer("remedy_body", "previews", "alternatives_body")
+
+
+def pending_proposals() -> QuerySet[Proposal]:
+    return proposals().filter(state=State.PENDING)
+
+
+def ailing_agents() -> QuerySet[Node]:
+    """Nodes whose agent has dropped records, or whose clock is wrong."""
+    skewed = Q(clock_skew_s__gt=MAX_SKEW_S) | Q(clock_skew_s__lt=-MAX_SKEW_S)
+    return Node.objects.filter(Q(dropped__gt=0) | skewed).order_by("-dropped", "name")
+
+
+def health_of(job: Job) -> JobHealth:
+    """A job that has not been judged yet has the defaults."""
+    return getattr(job, "health", None) or JobHealth(job=job)
+
+
+def paged(request: HttpRequest, rows: Any) -> Page[Any]:
+    return Paginator(rows, PAGE_SIZE).get_page(request.GET.get("page"))
+
+
+def of_chosen_job(request: HttpRequest, rows: QuerySet[Row]) -> tuple[QuerySet[Row], Job | None]:
+    """Narrow a list to the job in `?job=`, if there is one."""
+    pk = fields.whole_number(request.GET, "job")
+    job = None if pk is None else Job.objects.get(pk=pk)
+    return (rows.filter(job=job) if job else rows), job

@@ -1,0 +1,54 @@
+// The buttons that need no server, and what follows the sending of a form.
+
+const YEAR_S = 365 * 24 * 3600;
+const NOTICE_MS = 6000;
+
+const controls = {
+  theme() {
+    const root = document.documentElement;
+    const preferred = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+    root.dataset.theme = (root.dataset.theme ?? preferred) === "dark" ? "light" : "dark";
+    // A cookie, so that the next page arrives in its theme and does not flash.
+    document.cookie = `theme=${root.dataset.theme}; path=/; max-age=${YEAR_S}; samesite=lax`;
+    document.dispatchEvent(new Event("theme"));
+  },
+
+  async copy(button) {
+    const text = button.previousElementSibling;
+    getSelection().selectAllChildren(text);
+    // Plain HTTP has no clipboard, and there the selection is the help.
+    await navigator.clipboard?.writeText(text.textContent);
+  },
+
+  dismiss(button) {
+    button.closest(".callout").remove();
+  },
+};
+
+document.addEventListener("click", (event) => {
+  const button = event.target.closest("[data-control]");
+  if (button) controls[button.dataset.control](button);
+});
+
+function fadeNotice() {
+  const notice = document.querySelector("#notices [data-passing]");
+  setTimeout(() => notice?.remove(), NOTICE_MS);
+}
+
+function showFailure() {
+  document.querySelector("#notices").replaceChildren(document.querySelector("#failure").content.cloneNode(true));
+}
+
+fadeNotice();
+document.addEventListener("done", (event) => {
+  event.target.closest?.("form[data-clear]")?.reset();
+  fadeNotice();
+});
+document.addEventListener("htmx:error", showFailure);
+document.addEventListener("htmx:before:response", (event) => {
+  // Our own refusals come as notices. Any other error is a whole page, perhaps a proxy's.
+  const { response, hx } = event.detail.ctx;
+  if (response.status < 400 || hx.retarget) return;
+  event.preventDefault();
+  showFailure();
+});

@@ -1,0 +1,134 @@
+"""A job's page, and the parts of it that are fetched separately."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.db.models import Sum
+from django.http import HttpRequest, StreamingHttpResponse
+from django.shortcuts import get_object_or_404
+from django.template.response import TemplateResponse
+from django.utils import timezone
+
+from cluster.models import Job, Node
+from detection import devices, history
+from detection.core.verdicts import Profile
+from detection.models import IncidentRow, JobHealth
+from frontend import fields, listings, status
+from frontend.figures import plans, steps
+from frontend.figures.devices import device_map
+from frontend.guards import page
+from frontend.time_range import PRESETS, TimeRange, parse_range
+from scheduling.observation import kept_out
+
+MAX_POINTS = 500
+MAX_MARKED_INCIDENTS = 50
+ADAPTS = {
+    "none": "observed only",
+    "rebalance": "can move micro-batches",
+    "restart": "changes by restart",
+    "live": "changes plan in place",
+}
+
+
+@page
+def job(request: HttpRequest, pk: int) -> TemplateResponse:
+    job = get_object_or_404(Job.objects.select_related("health"), pk=pk)
+    health = listings.health_of(job)
+    incidents = list(listings.incidents().filter(job=job)[:MAX_MARKED_INCIDENTS])
+    still_open = [row for row in incidents if not row.closed_at and not row.false_alarm]
+    state = status.of_job(job, health, still_open)
+    proposals = listings.proposals().filter(job=job)
+    context = {
+        "job": job,
+        "record": job.record,
+        "adapts": ADAPTS[job.record.adapts],
+        "health": health,
+        "status": state,
+        "stale": status.is_stale(job, health),
+        "throughput": status.current_throughput(job, health, state),
+        "recovered": job.proposals.aggregate(hours=Sum("recovered_gpu_hours", default=0))["hours"],
+        "open_incidents": still_open,
+        "incidents": incidents[: listings.SHORT_LIST],
+        "proposals": proposals[: listings.SHORT_LIST],
+        "pending": listings.pending_proposals().filter(job=job),
+        "ailing": listings.ailing_agents().filter(presences__job=job),
+        "kept_out": kept_out(job),
+        **_history(job, _time_range(request, job), incidents),
+    }
+    if profile := health.profile:
+        context |= _devices(job, health, profile, request.GET.get("map") == "node")
+    return TemplateResponse(request, "job.html", context)
+
+
+def _time_range(request: HttpRequest, job: Job) -> TimeRange:
+    return parse_range(request.GET, job.ended_at or timezone.now())
+
+
+def _history(job: Job, span: TimeRange, incidents: list[IncidentRow]) -> dict[str, Any]:
+    points = history.series(job, span.start, span.end, MAX_POINTS)
+    marked = [row.incident for row in incidents if not row.false_alarm]
+    return {
+        "range": span.name,
+        "presets": PRESETS,
+        "step_times": steps.step_times(points, marked) if points else None,
+        "steps_per_point": max((point.span for point in points), default=1),
+        "load": steps.load_against_time(points),
+    }
+
+
+def _devices(job: Job, health: JobHealth, profile: Profile, by_node: bool) -> dict[str, Any]:
+    conditions = devices.conditions(job)
+    node_ids = dict(Node.objects.filter(presences__job=job).values_list("name", "pk"))
+    current = not job.ended_at and not status.is_stale(job, health)
+    drawn = device_map(profile, conditions, node_ids, set(health.unheard_nodes), current)
+    troubles = defaultdict(list)
+    for rank, condition in conditions.items():
+        troubles[condition].append(rank)
+    total_s = sum(profile.breakdown_s.values())
+    parts = sorted(profile.breakdown_s.items(), key=lambda part: -part[1])
+    return {
+        "profile": profile,
+        "map": {**drawn, "view": "node" if by_node else "stage"},
+        "troubles": list(troubles.items())[: listings.SHORT_LIST],
+        "breakdown": [(name, part_s, part_s / total_s) for name, part_s in parts if part_s > 0],
+        "has_timeline": any(group.forward_s for group in profile.groups),
+    }
+
+
+@page
+def timeline(request: HttpRequest, pk: int) -> TemplateResponse:
+    """A fragment, because timing a large job's step is too slow to repeat with every update."""
+    job = get_object_or_404(Job.objects.select_related("health"), pk=pk)
+    health = listings.health_of(job)
+    attempt, step = (fields.whole_number(request.GET, name) for name in ("attempt", "step"))
+    if step is None:
+        attempt, step = health.attempt, health.step or 0
+    attempt = job.attempt if attempt is None else attempt
+    found = history.step_timeline(job, attempt, step)
+    context = {
+        "job": job,
+        "attempt": attempt,
+        "step": step,
+        "timeline": found,
+        "lanes": plans.pipeline(found.lanes, found.makespan_s) if found else None,
+    }
+    return TemplateResponse(request, "parts/timeline.html", context)
+
+
+@page
+def export(request: HttpRequest, pk: int) -> StreamingHttpResponse:
+    job = get_object_or_404(Job, pk=pk)
+    span = _time_range(request, job)
+    return StreamingHttpResponse(
+        _piecemeal(history.export_csv(job, span.start, span.end)),
+        content_type="text/csv; charset=utf-8",
+        headers={"Content-Disposition": f'attachment; filename="job-{job.pk}-steps.csv"'},
+    )
+
+
+async def _piecemeal(pieces: Iterator[str]) -> AsyncIterator[str]:
+    """Under ASGI, Django would read a plain iterator whole before sending any of it."""
+    while (piece := await sync_to_async(next)(pieces, None)) is not None:
+        yield piece

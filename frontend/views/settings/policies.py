@@ -1,0 +1,46 @@
+"""Each job's sensitivity and approval policy."""
+
+from django.db import transaction
+from django.db.models import F
+from django.http import HttpRequest
+from django.template.response import TemplateResponse
+
+from cluster.models import Job
+from detection.services import SENSITIVITIES, set_sensitivity
+from frontend import fields, listings
+from frontend.guards import Done, action, page
+from scheduling.models import JobPolicy
+from scheduling.services import set_policy
+
+
+@page
+def policies(request: HttpRequest) -> TemplateResponse:
+    jobs = Job.objects.select_related("health", "policy").defer("health__profile_body")
+    if pk := fields.whole_number(request.GET, "job"):
+        jobs = jobs.filter(pk=pk)
+    shown = listings.paged(request, jobs.order_by(F("ended_at").desc(nulls_first=True), "name"))
+    context = {
+        "jobs": shown,
+        "rows": [
+            (job, listings.health_of(job), getattr(job, "policy", JobPolicy())) for job in shown
+        ],
+        "sensitivities": SENSITIVITIES,
+        "approvals": JobPolicy.Approval.choices,
+        "planners": JobPolicy.Planner.choices,
+    }
+    return TemplateResponse(request, "settings/policies.html", context)
+
+
+@action
+@transaction.atomic
+def save_policy(request: HttpRequest, actor: str, pk: int) -> Done:
+    job, form = Job.objects.get(pk=pk), request.POST
+    set_sensitivity(job, fields.text(form, "sensitivity"), actor)
+    set_policy(
+        job,
+        actor,
+        approval=fields.text(form, "approval"),
+        minimum_gain=fields.number(form, "minimum_gain"),
+        planner=fields.text(form, "planner"),
+    )
+    return Done("Policy saved.")
