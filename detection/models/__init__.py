@@ -1,4 +1,5 @@
-from detection.models.health import JobHealth, StepSummary
+from detection.models.health import DetectorSnapshot, JobHealth
+from detection.models.history import Rollup, StepSummary
 from detection.models.incidents import Comment, IncidentRow
 
-__all__ = ["Comment", "IncidentRow", "JobHealth", "StepSummary"]
+__all__ = ["Comment", "DetectorSnapshot", "IncidentRow", "JobHealth", "Rollup", "StepSummary"]

@@ -12,13 +12,19 @@ class JobHealth(models.Model):
     sensitivity = models.CharField(max_length=16, default="normal")
     state = models.CharField(max_length=32, default="calibrating")
     state_reason = models.TextField(blank=True)
+    overruled = models.BooleanField(default=False)  # the state is not that of the last verdict
     samples = models.BigIntegerField(default=0)  # judged so far
     attempt = models.IntegerField(null=True)  # with `step`, the last one judged
     step = models.BigIntegerField(null=True)
+    generation = models.IntegerField(default=0)  # that the last one ran under
     judged_at = models.DateTimeField(null=True)
     observed_s = models.FloatField(null=True)  # recent median
     throughput = models.FloatField(null=True)  # recent, as a share of the healthy launch layout's
+    launch_step_s = models.FloatField(null=True)  # expected, when it last ran the launch layout
     lost_gpu_hours = models.FloatField(default=0)
+    # From heartbeats: nodes whose agent is not heard, and the longest normal stall of each phase.
+    unheard_nodes = models.JSONField(default=list)
+    longest_stalls_s = models.JSONField(default=dict)
     findings_body = models.JSONField(default=list)
     profile_body = models.BinaryField(null=True)  # MessagePack; large, so defer it in lists
 
@@ -33,25 +39,12 @@ class JobHealth(models.Model):
         return msgspec.convert(self.findings_body, list[Finding])
 
 
-class StepSummary(models.Model):
-    """The verdict on one step, for charts and exports."""
+class DetectorSnapshot(models.Model):
+    """The detector after `samples` steps. Replaying the later ones brings it up to date."""
 
-    job = models.ForeignKey(Job, models.CASCADE, related_name="summaries", db_index=False)
-    sample = models.BigIntegerField()  # counts judged steps from 0, across attempts
-    attempt = models.IntegerField()
+    job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="snapshot")
+    samples = models.BigIntegerField()
+    attempt = models.IntegerField()  # with `step`, the last one that it has seen
     step = models.BigIntegerField()
     generation = models.IntegerField()
-    at = models.DateTimeField()
-    state = models.CharField(max_length=32)
-    observed_s = models.FloatField()
-    expected_s = models.FloatField(null=True)
-    low_s = models.FloatField(null=True)
-    high_s = models.FloatField(null=True)
-    tokens = models.FloatField(null=True)
-    load = models.FloatField(null=True)
-    pause = models.CharField(max_length=16, blank=True)
-    lost_gpu_hours = models.FloatField(default=0)
-
-    class Meta:
-        constraints = [models.UniqueConstraint(fields=["job", "sample"], name="one_summary")]
-        indexes = [models.Index(fields=["job", "at"])]
+    body = models.BinaryField()

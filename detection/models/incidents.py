@@ -3,6 +3,7 @@ from django.db import models
 from django.utils import timezone
 
 from cluster.models import Job, Node
+from detection.core.validation import Validation
 from detection.core.verdicts import Incident
 
 
@@ -18,6 +19,15 @@ class IncidentRow(models.Model):
     acknowledged_at = models.DateTimeField(null=True)
     acknowledged_by = models.TextField(blank=True)
     false_alarm = models.BooleanField(default=False)
+    # False while heartbeats leave it in doubt. It is shown, but pages nobody and moves no work.
+    confirmed = models.BooleanField(default=True)
+    resolution = models.TextField(blank=True)  # why it closed
+    validation_body = models.JSONField(default=dict)
+    stoppage_body = models.JSONField(null=True)  # what heartbeats showed, for their incidents
+    probing_until = models.DateTimeField(null=True)  # set while a probe is awaited
+    # Culprits that the job went on without, until they are seen to be well again.
+    excluded_ranks = models.JSONField(null=True)
+    recovered_at = models.DateTimeField(null=True)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["job", "key"], name="one_incident")]
@@ -25,6 +35,10 @@ class IncidentRow(models.Model):
     @property
     def incident(self) -> Incident:
         return msgspec.convert(self.body, Incident)
+
+    @property
+    def validation(self) -> Validation:
+        return msgspec.convert(self.validation_body, Validation)
 
 
 class Comment(models.Model):

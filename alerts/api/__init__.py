@@ -1,0 +1,1 @@
+"""Routes for channels, silences and the delivery log."""

@@ -1,0 +1,28 @@
+"""A message, before any service's formatting."""
+
+from datetime import datetime
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+Severity = Literal["info", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # ascending
+
+
+class Message(Struct, kw_only=True):
+    """Every text here may hold users' names. Only `url` is ours."""
+
+    event: str  # such as "incident.opened"
+    subject: str  # such as "incident:7"; the same for all of its events
+    severity: Severity
+    job: str
+    title: str
+    text: str
+    facts: list[tuple[str, str]] = []
+    url: str
+    at: datetime
+    data: dict[str, Any] = {}  # for programs
+
+    @property
+    def resolves(self) -> bool:
+        return self.event == "incident.resolved"

@@ -1,0 +1,41 @@
+from datetime import datetime
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from alerts.core import text
+from alerts.core.notifiers.base import (
+    Envelope,
+    Notifier,
+    Reply,
+    Request,
+    json_request,
+    seconds_until,
+)
+
+_COLOURS = {"info": 0x2563EB, "warning": 0xD97706, "critical": 0xDC2626}
+_RESOLVED_COLOUR = 0x16A34A
+
+
+class Discord(Notifier):
+    interval_s = 0.5
+    gone_statuses = (404, 410)
+
+    def build(self, envelope: Envelope) -> Request:
+        message = text.clean(envelope.message, text.markdown)
+        embed = {
+            "title": message.title,
+            "description": message.text,
+            "url": message.url,
+            "color": _RESOLVED_COLOUR if message.resolves else _COLOURS[message.severity],
+            "fields": [{"name": k, "value": v, "inline": True} for k, v in message.facts],
+        }
+        # Without `wait`, Discord reports success for a message that it then drops.
+        parts = urlsplit(envelope.url)
+        query = urlencode({**dict(parse_qsl(parts.query)), "wait": "true"})
+        url = parts._replace(query=query).geturl()
+        return json_request(url, {"embeds": [embed], "allowed_mentions": {"parse": []}})
+
+    def wait_s(self, reply: Reply, now: datetime) -> float:
+        delays = [reply.headers.get("retry-after"), reply.fields.get("retry_after")]
+        if reply.headers.get("x-ratelimit-remaining") == "0":
+            delays.append(reply.headers.get("x-ratelimit-reset-after"))
+        return max(seconds_until(delay, now) for delay in delays)

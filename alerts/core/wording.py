@@ -1,0 +1,203 @@
+"""What each event says, and who hears it."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from alerts.core.message import SEVERITIES, Message, Severity
+from alerts.core.text import fit
+from detection.core.liveness import STOPPAGES
+from detection.core.phrases import KIND_TITLES, advice, duration, name_some
+from detection.core.verdicts import Incident
+from scheduling.core.options import Option
+
+CRITICAL_STEP_SHARE = 0.25
+PROPOSAL_TITLES = {
+    "created": "Remedy proposed",
+    "applied": "Remedy applied",
+    "verified": "Remedy verified",
+    "fell_short": "Remedy fell short",
+    "failed": "Remedy failed",
+    "rejected": "Remedy rejected",
+    "superseded": "Remedy superseded",
+    "expired": "Remedy expired",
+    "rolled_back": "Remedy rolled back",
+}
+# Another message follows each of these soon, so only programs hear them.
+_PASSING_EVENTS = ("proposal.applied", "proposal.superseded")
+_MAX_RANKS = 256
+_MAX_NODES = 100
+_MAX_NODE_BYTES = 6_000
+
+
+class Origin(Struct, kw_only=True):
+    """Where and when an incident or a proposal is."""
+
+    id: int
+    job: str
+    site_url: str
+    at: datetime
+
+
+def severity_of(incident: Incident) -> Severity:
+    stops = incident.kind in STOPPAGES or incident.step_share >= CRITICAL_STEP_SHARE
+    return "critical" if stops else "warning"
+
+
+def is_routed(message: Message, jobs: Sequence[str], min_severity: str) -> bool:
+    names: Sequence[str] = SEVERITIES
+    severe_enough = names.index(message.severity) >= names.index(min_severity)
+    named = message.job in jobs or any(fnmatchcase(message.job, pattern) for pattern in jobs)
+    return severe_enough and (named or not jobs)
+
+
+def is_for(audience: str, event: str) -> bool:
+    if audience == "pager":
+        return event in ("incident.opened", "incident.resolved")
+    return audience == "program" or event not in _PASSING_EVENTS
+
+
+def opening(incident: Incident, origin: Origin) -> Message:
+    facts = {
+        "Job": origin.job,
+        "Node": _list(incident.nodes),
+        "Rank": _list(incident.ranks),
+        "Slowdown": f"{incident.slowdown:.2f}x" if incident.slowdown else "",
+        "Cost": _cost(incident),
+        "Confidence": incident.evidence.confidence,
+        "What to do": advice(incident),
+    }
+    return Message(
+        event="incident.opened",
+        subject=f"incident:{origin.id}",
+        severity=severity_of(incident),
+        job=origin.job,
+        title=f"{KIND_TITLES[incident.kind]} in {origin.job}",
+        text=incident.summary,
+        facts=[(label, value) for label, value in facts.items() if value],
+        url=f"{origin.site_url.rstrip('/')}/incidents/{origin.id}/",
+        at=origin.at,
+        data=_incident_data(incident, origin.id),
+    )
+
+
+def resolution(incident: Incident, origin: Origin, reason: str) -> Message:
+    opened = opening(incident, origin)
+    return replace(
+        opened,
+        event="incident.resolved",
+        title=f"Resolved: {KIND_TITLES[incident.kind].lower()} in {origin.job}",
+        text=reason,
+        facts=[*_places(opened), ("Cost", f"{incident.lost_gpu_hours:,.2f} GPU-hours in all")],
+        data=opened.data | {"resolution": reason},
+    )
+
+
+def recovery(incident: Incident, origin: Origin) -> Message:
+    opened = opening(incident, origin)
+    return replace(
+        opened,
+        event="incident.recovered",
+        title=f"Device recovered in {origin.job}",
+        text=f"The job can use {name_some('rank', incident.ranks)} again.",
+        facts=_places(opened),
+    )
+
+
+def proposal_news(
+    happening: str, option: Option, origin: Origin, severity: Severity, data: dict[str, Any]
+) -> Message:
+    """`happening` is a key of PROPOSAL_TITLES, and `data` the proposal's state and measurements."""
+    measured, reason = data["measured_gain"], fit(data["reason"], 2_000, str)
+    facts = {
+        "Job": origin.job,
+        "Predicted gain": f"{option.gain:.2f}x" if option.gain else "the job runs again",
+        "Measured gain": f"{measured:.2f}x" if measured else "",
+        "Pause": duration(option.pause_s),
+        "Pays off after": duration(option.break_even_s) if option.break_even_s else "",
+    }
+    asks = "It waits for approval." if data["state"] == "pending" else reason
+    title = fit(option.title, 2_000, str)
+    return Message(
+        event=f"proposal.{happening}",
+        subject=f"proposal:{origin.id}",
+        severity=severity,
+        job=origin.job,
+        title=f"{PROPOSAL_TITLES[happening]} for {origin.job}",
+        text=f"{title.rstrip('.')}. {asks}".strip(),
+        facts=[(label, value) for label, value in facts.items() if value],
+        url=f"{origin.site_url.rstrip('/')}/proposals/{origin.id}/",
+        at=origin.at,
+        data=data
+        | {"id": origin.id, "kind": option.kind, "title": title, "reason": reason}
+        | {"gain": option.gain, "pause_s": option.pause_s},
+    )
+
+
+def digest(messages: Sequence[Message]) -> Message:
+    """One message for the same event in several jobs, as when a rack is lost."""
+    first = messages[0]
+    if len(messages) == 1:
+        return first
+    jobs = list(dict.fromkeys(message.job for message in messages))
+    nodes = list(dict.fromkeys(node for message in messages for node in message.data["nodes"]))
+    lost = f"{name_some('node', nodes)} under {name_some('job', jobs)}"
+    cost = sum(message.data["lost_gpu_hours"] for message in messages)
+    return replace(
+        first,
+        title=f"{'Resolved: lost' if first.resolves else 'Lost'} nodes in {len(jobs):,} jobs",
+        text=f"The loss of {lost} is over." if first.resolves else f"Lost together: {lost}.",
+        facts=[("Cost", f"{cost:,.2f} GPU-hours so far")],
+        url=first.url.rsplit("/", 2)[0] + "/",
+    )
+
+
+def trial_message(actor: str, site_url: str, now: datetime) -> Message:
+    return Message(
+        event="channel.tested",
+        subject=f"test:{int(now.timestamp())}",
+        severity="info",
+        job="",
+        title="Test message from ResiHP",
+        text=f"This channel works. {actor} asked for the test; nothing is wrong.",
+        url=site_url.rstrip("/") + "/",
+        at=now,
+    )
+
+
+def _places(message: Message) -> list[tuple[str, str]]:
+    return [fact for fact in message.facts if fact[0] in ("Job", "Node", "Rank")]
+
+
+def _list(items: Sequence[object], shown: int = 8) -> str:
+    more = f" and {len(items) - shown:,} more" if len(items) > shown else ""
+    return ", ".join(map(str, items[:shown])) + more
+
+
+def _cost(incident: Incident) -> str:
+    hours = f"{incident.lost_gpu_hours:,.2f} GPU-hours so far"
+    if incident.kind in STOPPAGES:
+        return f"the job is stopped; {hours}"
+    return f"{incident.step_share:.0%} of step time; {hours}"
+
+
+def _incident_data(incident: Incident, incident_id: int) -> dict[str, Any]:
+    """Under 20 kB whatever the job's size. The API has the whole lists."""
+    nodes = incident.nodes[:_MAX_NODES]
+    while len("".join(nodes).encode()) > _MAX_NODE_BYTES:
+        nodes = nodes[: len(nodes) // 2]
+    copied = ("kind", "attempt", "onset_step", "detected_step", "end_step", "slowdown")
+    return {
+        "id": incident_id,
+        **{name: getattr(incident, name) for name in (*copied, "step_share", "lost_gpu_hours")},
+        "summary": fit(incident.summary, 2_000, str),
+        "confidence": incident.evidence.confidence,
+        "ranks": incident.ranks[:_MAX_RANKS],
+        "rank_count": len(incident.ranks),
+        "nodes": nodes,
+        "node_count": len(incident.nodes),
+    }

@@ -1,0 +1,39 @@
+from urllib.parse import urlsplit
+
+from django.db import models
+from django.utils import timezone
+
+from cluster.models import Job, Node
+from detection.models import IncidentRow
+
+
+class Channel(models.Model):
+    """Where alerts go. `url` and `secret` are secrets: show `host` instead."""
+
+    kind = models.CharField(max_length=16)
+    name = models.TextField()
+    url = models.TextField()
+    secret = models.TextField(blank=True)  # a signing secret, or PagerDuty's routing key
+    jobs = models.JSONField(default=list)  # patterns such as "llama-*"; none means every job
+    min_severity = models.CharField(max_length=16, default="info")
+    enabled = models.BooleanField(default=True)
+    disabled_reason = models.TextField(blank=True)
+    # Nothing is sent before this. It paces the channel, and is the lease of whoever is sending.
+    free_at = models.DateTimeField(default=timezone.now)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.url).hostname or ""
+
+
+class Silence(models.Model):
+    """Holds back messages until `ends_at`. Every matcher that is set must match."""
+
+    job = models.ForeignKey(Job, models.CASCADE, null=True, related_name="silences")
+    node = models.ForeignKey(Node, models.CASCADE, null=True, related_name="silences")
+    incident = models.ForeignKey(IncidentRow, models.CASCADE, null=True, related_name="silences")
+    reason = models.TextField(blank=True)
+    created_by = models.TextField()
+    created_at = models.DateTimeField(default=timezone.now)
+    ends_at = models.DateTimeField(db_index=True)

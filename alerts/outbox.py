@@ -1,0 +1,108 @@
+"""The outbox: what is due on a channel, and what a try makes of it."""
+
+from datetime import datetime, timedelta
+
+import msgspec
+from django.db import transaction
+from django.db.models import Exists, OuterRef, QuerySet
+
+from alerts.core.message import Message
+from alerts.core.notifiers import NOTIFIERS
+from alerts.core.notifiers.base import Outcome
+from alerts.core.text import fit
+from alerts.models import Channel, Delivery
+from cluster import changes
+
+MAX_BACKOFF_S = 300.0
+GIVE_UP_AFTER = timedelta(hours=24)
+REPEAT_RESOLUTION_FOR = timedelta(minutes=5)
+# Jobs that share a rack notice its loss up to a heartbeat apart.
+GROUP_WAIT = timedelta(seconds=3)
+MAX_GROUP = 500
+
+
+def new_delivery(channel: Channel, message: Message, due_at: datetime | None) -> Delivery:
+    if due_at and _groups(channel, message):
+        due_at += GROUP_WAIT
+    return Delivery(
+        channel=channel,
+        event=message.event,
+        subject=message.subject,
+        title=message.title,
+        body=msgspec.to_builtins(message),
+        due_at=due_at,
+    )
+
+
+def due(now: datetime) -> QuerySet[Delivery]:
+    return _unblocked().filter(due_at__lte=now)
+
+
+def next_batch(channel: Channel, now: datetime) -> list[Delivery]:
+    """The longest overdue delivery, and those that go out in one message with it."""
+    first = due(now).filter(channel=channel).order_by("due_at", "pk").first()
+    if first is None or not _groups(channel, first.message):
+        return [first] if first else []
+    alike = _unblocked().filter(channel=channel, event=first.event, body__data__kind="lost_node")
+    return list(alike.order_by("pk")[:MAX_GROUP])
+
+
+def _unblocked() -> QuerySet[Delivery]:
+    """A message waits for the earlier ones on its subject, so a resolution never comes first."""
+    earlier = Delivery.objects.filter(
+        channel=OuterRef("channel"),
+        subject=OuterRef("subject"),
+        pk__lt=OuterRef("pk"),
+        state=Delivery.State.PENDING,
+    )
+    return Delivery.objects.filter(~Exists(earlier), due_at__isnull=False)
+
+
+def _groups(channel: Channel, message: Message) -> bool:
+    return (
+        NOTIFIERS[channel.kind].audience == "chat"
+        and message.data.get("kind") == "lost_node"
+        and message.event in ("incident.opened", "incident.resolved")
+    )
+
+
+def note_try(delivery: Delivery, outcome: Outcome, now: datetime) -> None:
+    """Update the delivery, without saving it."""
+    delivery.attempts += 1
+    delivery.status = outcome.status
+    delivery.error = fit(outcome.error, 300)
+    delivery.due_at = None
+    if outcome.result == "sent":
+        delivery.state = Delivery.State.SENT
+        delivery.sent_at = delivery.sent_at or now
+    elif delivery.state == Delivery.State.SENT:
+        pass  # only a repeat failed, and another follows
+    elif outcome.result == "retry" and now - delivery.created_at < GIVE_UP_AFTER:
+        backoff_s = min(2.0 ** min(delivery.attempts - 1, 16), MAX_BACKOFF_S)
+        delivery.due_at = now + timedelta(seconds=backoff_s)
+    else:
+        delivery.state = Delivery.State.FAILED
+
+
+@transaction.atomic
+def settle(channel: Channel, batch: list[Delivery], outcome: Outcome, now: datetime) -> None:
+    """Record a try, and free the channel for its next message."""
+    notifier = NOTIFIERS[channel.kind]
+    for delivery in batch:
+        note_try(delivery, outcome, now)
+        if notifier.repeat_s and delivery.sent_at and _still_news(delivery, delivery.sent_at, now):
+            delivery.due_at = now + timedelta(seconds=notifier.repeat_s)
+    fields = ["state", "attempts", "status", "error", "due_at", "sent_at"]
+    Delivery.objects.bulk_update(batch, fields)
+    stored = Channel.objects.filter(pk=channel.pk)
+    stored.update(free_at=now + timedelta(seconds=max(notifier.interval_s, outcome.wait_s)))
+    if outcome.result == "gone":
+        stored.update(enabled=False, disabled_reason=batch[0].error)
+    changes.announce(None)
+
+
+def _still_news(delivery: Delivery, sent_at: datetime, now: datetime) -> bool:
+    if delivery.message.resolves:
+        return now - sent_at < REPEAT_RESOLUTION_FOR
+    later = Delivery.objects.filter(channel=delivery.channel_id, subject=delivery.subject)
+    return not later.filter(pk__gt=delivery.pk).exists()

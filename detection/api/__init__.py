@@ -1,0 +1,1 @@
+"""Routes for incidents, health and history."""

@@ -1,0 +1,109 @@
+from typing import Any
+
+from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework import serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from cluster.access import actor_of
+from detection import services
+from detection.api.validating import validated
+from detection.core.phrases import KIND_TITLES
+from detection.models import Comment, IncidentRow
+
+
+class CommentSerializer(serializers.ModelSerializer[Comment]):
+    text = serializers.CharField(max_length=services.MAX_COMMENT_CHARS)
+
+    class Meta:
+        model = Comment
+        fields = ("id", "author", "text", "at")
+        read_only_fields = ("author", "at")
+
+
+class IncidentSerializer(serializers.ModelSerializer[IncidentRow]):
+    job = serializers.CharField(source="job.name")
+    attempt = serializers.IntegerField(source="body.attempt")
+    ranks = serializers.ListField(source="body.ranks", child=serializers.IntegerField())
+    nodes = serializers.ListField(source="body.nodes", child=serializers.CharField())
+    onset_step = serializers.IntegerField(source="body.onset_step")
+    detected_step = serializers.IntegerField(source="body.detected_step")
+    end_step = serializers.IntegerField(source="body.end_step", allow_null=True)
+    slowdown = serializers.FloatField(source="body.slowdown", allow_null=True)
+    summary = serializers.CharField(source="body.summary")
+    group_ranks = serializers.ListField(source="body.group_ranks", child=serializers.IntegerField())
+    singled_out = serializers.BooleanField(source="body.singled_out")
+    step_share = serializers.FloatField(source="body.step_share")
+    excluded_ranks = serializers.ListField(child=serializers.IntegerField(), allow_null=True)
+
+    class Meta:
+        model = IncidentRow
+        fields: tuple[str, ...] = (
+            *("id", "job", "job_id", "kind", "attempt", "ranks", "nodes"),
+            *("onset_step", "detected_step", "end_step", "slowdown", "summary"),
+            *("group_ranks", "singled_out", "step_share", "lost_gpu_hours", "confirmed"),
+            *("opened_at", "closed_at", "resolution", "excluded_ranks", "recovered_at"),
+            *("acknowledged_at", "acknowledged_by", "false_alarm"),
+        )
+
+
+class IncidentDetailSerializer(IncidentSerializer):
+    evidence = serializers.DictField(source="body.evidence")
+    comments = CommentSerializer(many=True)
+
+    class Meta(IncidentSerializer.Meta):
+        fields = (*IncidentSerializer.Meta.fields, "evidence", "comments")
+
+
+class IncidentFilterSerializer(serializers.Serializer[None]):
+    job = serializers.CharField(required=False, trim_whitespace=False, help_text="An exact name")
+    node = serializers.CharField(required=False, trim_whitespace=False, help_text="An exact name")
+    kind = serializers.ChoiceField(list(KIND_TITLES), required=False)
+    state = serializers.ChoiceField(["open", "closed"], required=False)
+    since = serializers.DateTimeField(required=False, help_text="Opened at or after this time")
+
+
+_LOOKUPS = {"job": "job__name", "node": "nodes__name", "kind": "kind", "since": "opened_at__gte"}
+
+
+@extend_schema_view(
+    list=extend_schema(
+        description="Incidents, newest first.", parameters=[IncidentFilterSerializer]
+    ),
+    retrieve=extend_schema(description="One incident, with its evidence and comments."),
+)
+class IncidentViewSet(viewsets.ReadOnlyModelViewSet[IncidentRow]):
+    def get_serializer_class(self) -> type[IncidentSerializer]:
+        return IncidentSerializer if self.action == "list" else IncidentDetailSerializer
+
+    def get_queryset(self) -> QuerySet[IncidentRow]:
+        query = validated(IncidentFilterSerializer, self.request.query_params)
+        wanted: dict[str, Any] = {_LOOKUPS[key]: query[key] for key in query.keys() & _LOOKUPS}
+        if "state" in query:
+            wanted["closed_at__isnull"] = query["state"] == "open"
+        return IncidentRow.objects.filter(**wanted).select_related("job").order_by("-pk")
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def acknowledge(self, request: Request, pk: str) -> Response:
+        """Say that someone is on it. The first acknowledgement stands."""
+        row = services.acknowledge(self.get_object().pk, actor_of(request))
+        return Response(IncidentDetailSerializer(row).data)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"], url_path="false-alarm")
+    def false_alarm(self, request: Request, pk: str) -> Response:
+        """Mark it as a false alarm. No work is moved for it, and its page is resolved."""
+        row = services.mark_false_alarm(self.get_object().pk, actor_of(request))
+        return Response(IncidentDetailSerializer(row).data)
+
+    @extend_schema(request=CommentSerializer, responses={201: CommentSerializer})
+    @action(detail=True, methods=["post"])
+    def comments(self, request: Request, pk: str) -> Response:
+        """Add a comment."""
+        row = self.get_object()
+        text = validated(CommentSerializer, request.data)["text"]
+        comment = services.comment(row.pk, actor_of(request), text)
+        return Response(CommentSerializer(comment).data, 201)

@@ -1,0 +1,12 @@
+from django.urls import path
+from rest_framework.routers import SimpleRouter
+
+from detection.api.incidents import IncidentViewSet
+from detection.api.jobs import JobViewSet
+from detection.api.offenders import OffendersView
+
+router = SimpleRouter()
+router.register("incidents", IncidentViewSet, "api-incident")
+router.register("jobs", JobViewSet, "api-job")
+
+urlpatterns = [path("offenders/", OffendersView.as_view()), *router.urls]

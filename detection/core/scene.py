@@ -1,0 +1,140 @@
+"""A job as its heartbeats show it. Times are the server's, so a node's clock does not matter."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import or_
+
+from resihp_agent.protocol.frames import HEARTBEAT_S, JobBeat, Phase, RankStatus
+
+LOST_S = 4 * HEARTBEAT_S
+RECONNECT_S = 30.0  # that agents get after an outage of the server
+_WAITING: tuple[Phase, ...] = ("standby", "switching")
+
+
+def bitmap(ranks: Iterable[int]) -> int:
+    return union(1 << rank for rank in ranks)
+
+
+def union(bitmaps: Iterable[int]) -> int:
+    return reduce(or_, bitmaps, 0)
+
+
+@dataclass(slots=True)
+class NodeView:
+    """A node's latest beat, digested once so that looking at a job costs little for each node."""
+
+    name: str
+    attempt: int
+    heard_s: float
+    node_heard_s: float  # later than `heard_s` if the agent beats but no longer lists the job
+    running: list[RankStatus]
+    dead: list[RankStatus]
+    present: int  # bitmap: alive, or finished in good order
+    working: int  # bitmap: running, and not standing by
+    idle: int  # bitmap: dead or standing by
+    phases: frozenset[Phase]
+    step: int | None
+    stalled_s: float | None  # the least among its ranks that are training
+    stepped_after_s: float  # the last step seen to begin did so between these two
+    stepped_before_s: float
+
+
+def observe(name: str, beat: JobBeat, heard_s: float, earlier: NodeView | None) -> NodeView:
+    running = [status for status in beat.ranks if status.state in ("alive", "silent")]
+    working = [status for status in running if status.phase != "standby"]
+    step = max((status.step for status in working if status.step is not None), default=None)
+    stepped = (0.0, heard_s)
+    if earlier and earlier.attempt == beat.attempt:
+        advanced = step is not None and earlier.step is not None and step > earlier.step
+        unchanged = (earlier.stepped_after_s, earlier.stepped_before_s)
+        stepped = (earlier.heard_s, heard_s) if advanced else unchanged
+    return NodeView(
+        name=name,
+        attempt=beat.attempt,
+        heard_s=heard_s,
+        node_heard_s=heard_s,
+        running=running,
+        dead=[status for status in beat.ranks if status.state == "dead"],
+        present=bitmap(s.rank for s in beat.ranks if s.state in ("alive", "finished")),
+        working=bitmap(status.rank for status in working),
+        idle=bitmap(s.rank for s in beat.ranks if s.state == "dead" or s.phase == "standby"),
+        phases=frozenset(status.phase for status in working),
+        step=step,
+        stalled_s=min((s.stalled_s for s in working if s.phase not in _WAITING), default=None),
+        stepped_after_s=stepped[0],
+        stepped_before_s=stepped[1],
+    )
+
+
+@dataclass(frozen=True)
+class Scene:
+    views: list[NodeView]  # of the present attempt
+    now_s: float
+    listening_since_s: float
+    step_s: float | None  # recent; None until a step of this attempt is judged
+    survives: bool  # its ranks outlive one another, so each death is a fault of its own
+    written_off: frozenset[int] = frozenset()  # ranks that the job already runs without
+    lost_until_s: float = 0.0  # a node last heard by then is already known to be lost
+
+    def is_silent(self, heard_s: float, slack_s: float = 0.0) -> bool:
+        """Time in which the server could not listen does not count."""
+        if heard_s <= self.lost_until_s:
+            return True
+        if heard_s < self.listening_since_s:
+            return self.now_s - self.listening_since_s >= RECONNECT_S
+        return self.now_s - heard_s >= LOST_S - slack_s
+
+    @cached_property
+    def unheard(self) -> list[NodeView]:
+        """Silent nodes with ranks that no other node has taken over."""
+        if not any(view.running and self.is_silent(view.heard_s) for view in self.views):
+            return []
+        # Nodes that fail together were last heard up to a beat apart.
+        quiet = [v for v in self.views if self.is_silent(v.heard_s, slack_s=1.5 * HEARTBEAT_S)]
+        return [v for v in quiet if any(self.is_missing(status.rank) for status in v.running)]
+
+    @cached_property
+    def heard(self) -> list[NodeView]:
+        return [v for v in self.views if not self.is_silent(v.heard_s, slack_s=1.5 * HEARTBEAT_S)]
+
+    @cached_property
+    def present(self) -> int:
+        return union(view.present for view in self.heard)
+
+    def is_missing(self, rank: int) -> bool:
+        return rank not in self.written_off and not self.present >> rank & 1
+
+    @cached_property
+    def phases(self) -> frozenset[Phase]:
+        return frozenset().union(*{view.phases for view in self.heard})
+
+    @cached_property
+    def step(self) -> int | None:
+        return max((view.step for view in self.heard if view.step is not None), default=None)
+
+    @cached_property
+    def stepped_after_s(self) -> float:
+        return max((view.stepped_after_s for view in self.heard), default=0.0)
+
+    @cached_property
+    def progressed_s(self) -> float | None:
+        """When a rank last marked progress."""
+        training = [(v.heard_s, v.stalled_s) for v in self.heard if v.stalled_s is not None]
+        return max((heard_s - stalled_s for heard_s, stalled_s in training), default=None)
+
+    @cached_property
+    def halted_s(self) -> float:
+        """For how long no rank has made progress."""
+        stalls_s = [view.stalled_s for view in self.heard if view.stalled_s is not None]
+        if stalls_s:
+            return min(stalls_s)
+        return self.now_s - max((view.stepped_before_s for view in self.views), default=self.now_s)
+
+    def steps_on(self, since_s: float, step: int | None) -> bool:
+        """Whether the job began a step that it could not have, had a rank been lost at `since_s`.
+
+        A rank may outlive its last beat by one interval, and the others may finish that step.
+        """
+        beyond = self.step is not None and (step is None or self.step >= step + 2)
+        return beyond and self.stepped_after_s > since_s + 1.25 * HEARTBEAT_S

@@ -1,0 +1,59 @@
+"""What is known of a job's devices now. Scheduling and the device map read this."""
+
+from typing import NamedTuple
+
+from django.db.models import Q
+from django.utils import timezone
+
+from cluster.models import Job
+from detection.core.liveness import STOPPAGES
+from detection.core.validation import suspects
+from detection.core.verdicts import IncidentKind
+from detection.models import IncidentRow, JobHealth
+
+
+class Condition(NamedTuple):
+    speed: float  # 0 is dead, 1 healthy
+    incident_id: int
+    kind: IncidentKind = "slow_device"
+    recovering: bool = False  # healthy of late, but its incident has not closed yet
+
+
+def conditions(job: Job) -> dict[int, Condition]:
+    """Every rank that is dead or slow, and those excluded that have not been seen to recover."""
+    rows = IncidentRow.objects.filter(
+        Q(closed_at=None) | Q(excluded_ranks__isnull=False),
+        job=job,
+        kind__in=("slow_device", *STOPPAGES),
+        confirmed=True,
+        false_alarm=False,
+    )
+    found: dict[int, Condition] = {}
+    for row in rows.order_by("pk"):
+        incident = row.incident
+        speed = 0.0 if row.kind in STOPPAGES else 1 / max(incident.slowdown or 1, 1)
+        recovering = incident.recovering and row.closed_at is None
+        for rank in row.excluded_ranks or suspects(incident):
+            if rank not in found or speed < found[rank].speed:
+                found[rank] = Condition(speed, row.pk, incident.kind, recovering)
+    return found
+
+
+def validating(job: Job) -> bool:
+    """Whether a probe may yet single out one device of a slow group."""
+    probed = job.incidents.filter(closed_at=None, probing_until__gt=timezone.now())
+    return probed.filter(kind="slow_device").exists()
+
+
+def nodes_by_rank(job: Job) -> dict[int, str]:
+    """Where each rank runs. A rank that never reports is on its group's node."""
+    health = JobHealth.objects.filter(job=job).only("profile_body").first()
+    profile = health.profile if health else None
+    groups = profile.groups if profile and profile.attempt == job.attempt else []
+    nodes = {rank: group.node for group in groups if group.node for rank in group.ranks}
+    presences = job.presences.select_related("node").only("job", "payload", "node__name")
+    for presence in presences.exclude(heard_at=None).order_by("heard_at"):
+        beat = presence.beat
+        if beat and beat.attempt >= job.attempt:
+            nodes.update({status.rank: presence.node.name for status in beat.ranks})
+    return nodes

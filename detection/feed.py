@@ -1,0 +1,97 @@
+"""Feeds stored steps to a job's detector, live and again after a restart."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from cluster.commands import commanded_plan
+from cluster.core.step_table import StepTable, build_table
+from cluster.models import Job, Step, StepData
+from detection.core.detector import Detector
+from detection.core.verdicts import Sensitivity, Verdict
+from detection.models import DetectorSnapshot, JobHealth
+from resihp_agent.protocol.blocks import StepBlock
+from resihp_agent.protocol.description import JobRecord
+
+logger = logging.getLogger(__name__)
+_DECODER = msgspec.msgpack.Decoder(list[StepBlock])
+
+
+class Settings(NamedTuple):
+    """What the detector is told besides steps."""
+
+    record: JobRecord
+    sensitivity: Sensitivity
+
+
+def load_parts(step_ids: Iterable[int]) -> dict[int, list[bytes]]:
+    """Each step's parts in the order that they were stored."""
+    parts = defaultdict(list)
+    rows = StepData.objects.filter(step__in=list(step_ids)).order_by("pk")
+    for step_id, payload in rows.values_list("step", "payload"):
+        parts[step_id].append(payload)
+    return parts
+
+
+def join_parts(parts: list[bytes]) -> StepTable:
+    return build_table([block for part in parts for block in _DECODER.decode(part)])
+
+
+class Feed:
+    """A detector that has seen exactly the steps that have summaries.
+
+    Settings change only in a transaction that also stores a snapshot, so a replay needs nothing
+    but the steps since.
+    """
+
+    def __init__(self, job: Job, health: JobHealth) -> None:
+        self._job = job
+        self._settings: Settings | None = None
+        self._generation: tuple[int, int] | None = None  # with its attempt
+        self.saved_samples = 0
+        self._detector: Detector | None = None
+        if snapshot := DetectorSnapshot.objects.filter(job=job).first():
+            self._resume(snapshot, health)
+
+    @property
+    def detector(self) -> Detector:
+        if self._detector is None:
+            raise LookupError("the detector has not been configured")
+        return self._detector
+
+    def configure(self, settings: Settings) -> bool:
+        """Returns whether a snapshot is now owed."""
+        if settings == self._settings:
+            return False
+        if self._detector is None:
+            self._detector = Detector(settings.record, settings.sensitivity)
+        self._detector.describe(settings.record)
+        self._detector.sensitivity = settings.sensitivity
+        self._settings = settings
+        return True
+
+    def judge(self, table: StepTable) -> Verdict:
+        generation = (table.attempt, table.generation)
+        if generation != self._generation and table.generation:
+            if plan := commanded_plan(self._job, table.generation):
+                self.detector.adopt(table.generation, plan)
+        self._generation = generation
+        return self.detector.judge(table)
+
+    def _resume(self, snapshot: DetectorSnapshot, health: JobHealth) -> None:
+        try:
+            self._detector = Detector.restore(bytes(snapshot.body))
+        except Exception:
+            logger.exception("Job %d calibrates anew: its snapshot is unreadable", self._job.pk)
+            return
+        self.saved_samples = snapshot.samples
+        self._generation = (snapshot.attempt, snapshot.generation)
+        since = self._job.summaries.filter(sample__range=(snapshot.samples, health.samples - 1))
+        judged = since.filter(parts__gt=0).order_by("sample")
+        for attempt, step, count in judged.values_list("attempt", "step", "parts"):
+            row = Step.objects.filter(job=self._job, attempt=attempt, step=step).only("pk").first()
+            if row:
+                self.judge(join_parts(load_parts([row.pk])[row.pk][:count]))

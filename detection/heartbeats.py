@@ -1,0 +1,74 @@
+"""A job's latest heartbeats, kept in memory so that only new ones are read and decoded."""
+
+from datetime import datetime, timedelta
+
+import msgspec
+from django.db.models import QuerySet
+
+from cluster.models import Job, Presence
+from detection.core.scene import NodeView, observe
+from resihp_agent.protocol.frames import HEARTBEAT_S, JobBeat
+
+FORGOTTEN_AFTER = timedelta(hours=24)
+SMALL_JOB_NODES = 128  # up to here, reading them all is as cheap as choosing
+# Beats can be committed out of order. One that this misses is read when its node is overdue.
+OVERLAP = timedelta(seconds=0.25)
+OVERDUE_S = 1.5 * HEARTBEAT_S
+OVERDUE_CHECK_S = 1.0
+_DECODER = msgspec.msgpack.Decoder(JobBeat)
+
+
+class Heartbeats:
+    def __init__(self) -> None:
+        self.attempt = 0  # the highest seen
+        self._views: dict[int, NodeView] = {}  # by presence
+        self._newest: datetime | None = None
+        self._overdue_checked_s = 0.0
+
+    @property
+    def views(self) -> list[NodeView]:
+        """The nodes that run ranks of the present attempt."""
+        return [view for view in self._views.values() if view.attempt == self.attempt]
+
+    def refresh(self, job: Job, now: datetime) -> None:
+        self.attempt = max(self.attempt, job.attempt)
+        now_s = now.timestamp()
+        presences = job.presences.filter(heard_at__gt=now - FORGOTTEN_AFTER)
+        if self._newest is None or len(self._views) <= SMALL_JOB_NODES:
+            self._read(presences)
+        else:
+            self._read(presences.filter(heard_at__gt=self._newest - OVERLAP))
+        if now_s - self._overdue_checked_s >= OVERDUE_CHECK_S:
+            self._overdue_checked_s = now_s
+            self._recheck_overdue(presences, now_s)
+
+    def _recheck_overdue(self, presences: QuerySet[Presence], now_s: float) -> None:
+        oldest_s = now_s - FORGOTTEN_AFTER.total_seconds()
+        self._views = {pk: view for pk, view in self._views.items() if view.heard_s > oldest_s}
+        overdue = [
+            pk
+            for pk, view in self._views.items()
+            if now_s - view.heard_s > OVERDUE_S and view.running and view.attempt == self.attempt
+        ]
+        if not overdue:
+            return
+        rows = presences.filter(pk__in=overdue).values_list("pk", "heard_at", "node__heard_at")
+        missed = []
+        for pk, heard_at, node_heard_at in rows:
+            view = self._views[pk]
+            view.node_heard_s = node_heard_at.timestamp() if node_heard_at else view.heard_s
+            if heard_at and heard_at.timestamp() > view.heard_s:
+                missed.append(pk)
+        self._read(presences.filter(pk__in=missed))
+
+    def _read(self, presences: QuerySet[Presence]) -> None:
+        rows = presences.values_list("pk", "node__name", "heard_at", "payload")
+        for pk, name, heard_at, payload in rows:
+            earlier = self._views.get(pk)
+            if not heard_at or not payload or (earlier and earlier.heard_s == heard_at.timestamp()):
+                continue
+            self._newest = max(self._newest or heard_at, heard_at)
+            beat = _DECODER.decode(payload)
+            if beat.ranks:
+                self.attempt = max(self.attempt, beat.attempt)
+                self._views[pk] = observe(name, beat, heard_at.timestamp(), earlier)

@@ -1,0 +1,189 @@
+"""Judges a job's steps once and in order, a slice at a time.
+
+A slice is one transaction: its summaries, its incidents and the cursor are stored together or not
+at all. The detector in memory is only a cache of what is stored.
+"""
+
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any, cast
+
+import msgspec
+from django.db import DatabaseError, transaction
+from django.db.models import F
+
+from cluster import changes
+from cluster.models import Job, Step
+from detection import incidents, rollups
+from detection.arrivals import Arrivals
+from detection.core.readiness import Attendance
+from detection.core.throughput import RECENT_SAMPLES, Recent
+from detection.core.verdicts import Incident, Profile, Sensitivity, Verdict
+from detection.feed import Feed, Settings, join_parts, load_parts
+from detection.models import DetectorSnapshot, JobHealth, StepSummary
+
+SLICE_S = 0.2
+SNAPSHOT_EVERY = timedelta(seconds=15)
+SNAPSHOT_EVERY_SAMPLES = 30
+UNLOAD_AFTER = timedelta(minutes=10)
+
+logger = logging.getLogger(__name__)
+
+
+class Overtaken(Exception):
+    """Another worker has judged these steps."""
+
+
+@dataclass
+class _Slice:
+    summaries: list[StepSummary] = field(default_factory=list)
+    incidents: dict[str, Incident] = field(default_factory=dict)  # the latest word on each
+    failure: str = ""  # of its last step, after which the detector cannot be trusted
+
+
+class Judge:
+    def __init__(self, job: Job, health: JobHealth, now: datetime) -> None:
+        self.samples = health.samples
+        self.arrivals = Arrivals(job, health)
+        self._feed: Feed | None = None
+        self._saved_at = now
+        self._last: StepSummary | None = None
+        self._recent = Recent(health.launch_step_s)
+        for summary in reversed(job.summaries.order_by("-sample")[:RECENT_SAMPLES]):
+            self._remember(summary)
+
+    def advance(
+        self,
+        job: Job,
+        health: JobHealth,
+        now: datetime,
+        listening_since: datetime,
+        attendance: Attendance,
+    ) -> bool:
+        """Judge what is ready, for about SLICE_S. Returns whether more may be ready."""
+        rows = self.arrivals.ready(job, now, listening_since, attendance)
+        if not rows:
+            self._rest(job, now)
+            return False
+        feed = self._feed = self._feed or Feed(job, health)
+        sensitivity = cast(Sensitivity, health.sensitivity)
+        reconfigured = feed.configure(Settings(job.record_for(rows[0].attempt), sensitivity))
+        if reconfigured:
+            self._save(job, feed, now)
+        piece = self._judge(job, feed, rows)
+        self._commit(job, feed, piece, now)
+        if piece.failure:
+            self._feed = None
+        elif self.samples - feed.saved_samples >= SNAPSHOT_EVERY_SAMPLES:
+            self._save(job, feed, now)
+        else:
+            self._rest(job, now)
+        return len(piece.summaries) < len(rows) or len(rows) > 1
+
+    def _judge(self, job: Job, feed: Feed, rows: list[Step]) -> _Slice:
+        piece = _Slice()
+        parts = load_parts(row.pk for row in rows)
+        stop_s = time.monotonic() + SLICE_S
+        for row in rows:
+            summary = StepSummary(job=job, sample=self.samples, attempt=row.attempt, step=row.step)
+            summary.at = max(row.received_at, self._last.at) if self._last else row.received_at
+            summary.generation = self._last.generation if self._last else 0
+            summary.state, summary.observed_s = "not_measuring", 0.0
+            try:
+                table = join_parts(parts[row.pk])
+                summary.generation = table.generation
+                summary.observed_s = float(table.by_rank["step_s"].max())
+                verdict = feed.judge(table)
+            except DatabaseError:
+                raise
+            except Exception as error:
+                logger.exception("Step %d of job %d could not be judged", row.step, job.pk)
+                piece.failure = f"Step {row.step} could not be judged: {error!r:.300}"
+            else:
+                _fill(summary, verdict, len(parts[row.pk]))
+                piece.incidents.update({found.key: found for found in verdict.incidents})
+            piece.summaries.append(summary)
+            self.samples += 1
+            self.arrivals.note_judged(row)
+            self._remember(summary)
+            if piece.failure or time.monotonic() > stop_s:
+                break
+        return piece
+
+    def _remember(self, summary: StepSummary) -> None:
+        self._last = summary
+        if summary.parts and not summary.pause:
+            layout = (summary.attempt, summary.generation)
+            self._recent.add(*layout, summary.observed_s, summary.expected_s)
+
+    def _commit(self, job: Job, feed: Feed, piece: _Slice, now: datetime) -> None:
+        first, last = piece.summaries[0], piece.summaries[-1]
+        profile = None if piece.failure else feed.detector.profile()
+        columns = self._health_columns(piece, profile) | {"judged_at": now}
+        with transaction.atomic():
+            if not JobHealth.objects.filter(job=job, samples=first.sample).update(**columns):
+                raise Overtaken
+            StepSummary.objects.bulk_create(piece.summaries)
+            if not piece.failure:
+                incidents.store_verdicts(job, piece.incidents, profile, now)
+            changes.announce(job.pk)
+        if first.sample // rollups.BATCH != (last.sample + 1) // rollups.BATCH:
+            rollups.roll_up(job)
+
+    def _health_columns(self, piece: _Slice, profile: Profile | None) -> dict[str, Any]:
+        last = piece.summaries[-1]
+        columns = {
+            "samples": self.samples,
+            "attempt": last.attempt,
+            "step": last.step,
+            "generation": last.generation,
+            "state": last.state,
+            "overruled": False,
+            "state_reason": piece.failure or (profile.state_reason if profile else ""),
+            "observed_s": self._recent.observed_s,
+            "throughput": self._recent.throughput,
+            "launch_step_s": self._recent.launch_step_s,
+            "lost_gpu_hours": F("lost_gpu_hours") + sum(s.lost_gpu_hours for s in piece.summaries),
+        }
+        if profile:
+            columns["profile_body"] = msgspec.msgpack.encode(profile)
+        return columns
+
+    def _rest(self, job: Job, now: datetime) -> None:
+        """Store a snapshot that is overdue, and give back the memory of a job that is quiet."""
+        if self._feed is None:
+            return
+        if self._feed.saved_samples < self.samples and now - self._saved_at > SNAPSHOT_EVERY:
+            self._save(job, self._feed, now)
+        elif now - self._saved_at > UNLOAD_AFTER:
+            self._feed = None
+
+    def _save(self, job: Job, feed: Feed, now: datetime) -> None:
+        last = self._last
+        snapshot = DetectorSnapshot(
+            job=job,
+            samples=self.samples,
+            attempt=last.attempt if last else -1,
+            step=last.step if last else -1,
+            generation=last.generation if last else 0,
+            body=feed.detector.snapshot(),
+        )
+        findings = incidents.to_json(feed.detector.findings())
+        with transaction.atomic():
+            current = JobHealth.objects.filter(job=job, samples=self.samples)
+            if not current.update(findings_body=findings):
+                raise Overtaken
+            snapshot.save()
+            changes.announce(job.pk)
+        feed.saved_samples, self._saved_at = self.samples, now
+
+
+def _fill(summary: StepSummary, verdict: Verdict, parts: int) -> None:
+    summary.state, summary.pause, summary.parts = verdict.state, verdict.pause or "", parts
+    for name in ("observed_s", "expected_s", "low_s", "high_s", "tokens", "load", "lost_gpu_hours"):
+        value = getattr(verdict, name)
+        if value is not None and math.isfinite(value):
+            setattr(summary, name, float(value))

@@ -1,0 +1,57 @@
+from django.db import models
+
+from cluster.models import Job
+
+
+class StepSummary(models.Model):
+    """The verdict on one step, for charts and exports."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="summaries", db_index=False)
+    sample = models.BigIntegerField()  # counts judged steps from 0, across attempts
+    attempt = models.IntegerField()
+    step = models.BigIntegerField()
+    generation = models.IntegerField()
+    at = models.DateTimeField()
+    state = models.CharField(max_length=32)
+    observed_s = models.FloatField()
+    expected_s = models.FloatField(null=True)
+    low_s = models.FloatField(null=True)
+    high_s = models.FloatField(null=True)
+    tokens = models.FloatField(null=True)
+    load = models.FloatField(null=True)
+    pause = models.CharField(max_length=16, blank=True)
+    lost_gpu_hours = models.FloatField(default=0)
+
+    # How many of the step's stored parts were judged, so that a replay leaves late records out.
+    # It is 0 when the detector failed on the step.
+    parts = models.IntegerField(default=0)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["job", "sample"], name="one_summary")]
+        indexes = [models.Index(fields=["job", "at"])]
+
+
+class Rollup(models.Model):
+    """`span` consecutive samples as one point. Times are means, but for `peak_s`."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="rollups", db_index=False)
+    span = models.IntegerField()
+    # These five are the last sample's.
+    sample = models.BigIntegerField()
+    attempt = models.IntegerField()
+    step = models.BigIntegerField()
+    generation = models.IntegerField()
+    at = models.DateTimeField()
+    observed_s = models.FloatField()
+    peak_s = models.FloatField()
+    expected_s = models.FloatField(null=True)
+    low_s = models.FloatField(null=True)
+    high_s = models.FloatField(null=True)
+    tokens = models.FloatField(null=True)
+    load = models.FloatField(null=True)
+    pause = models.CharField(max_length=16, blank=True)  # that of any sample
+    lost_gpu_hours = models.FloatField(default=0)  # summed
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["job", "span", "sample"], name="one_rollup")]
+        indexes = [models.Index(fields=["job", "at"])]

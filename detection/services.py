@@ -1,0 +1,62 @@
+"""What an operator can do to an incident or to a job's detection."""
+
+from typing import get_args
+
+from django.db import transaction
+from django.utils import timezone
+
+from cluster import audit, changes
+from cluster.errors import Invalid
+from cluster.models import Job
+from detection.core.verdicts import Sensitivity
+from detection.models import Comment, IncidentRow, JobHealth
+
+MAX_COMMENT_CHARS = 4_000
+SENSITIVITIES: tuple[Sensitivity, ...] = get_args(Sensitivity)
+
+
+@transaction.atomic
+def acknowledge(incident_id: int, actor: str) -> IncidentRow:
+    """Record who is on it. The first acknowledgement stands."""
+    waiting = IncidentRow.objects.filter(pk=incident_id, acknowledged_at=None)
+    changed = waiting.update(acknowledged_at=timezone.now(), acknowledged_by=actor)
+    row = IncidentRow.objects.get(pk=incident_id)
+    if changed:
+        _record(row, actor, "incident.acknowledged")
+    return row
+
+
+@transaction.atomic
+def comment(incident_id: int, actor: str, text: str) -> Comment:
+    text = text.strip()
+    if not text or len(text) > MAX_COMMENT_CHARS or "\x00" in text:
+        raise Invalid(f"A comment needs 1 to {MAX_COMMENT_CHARS:,} characters of text.")
+    row = IncidentRow.objects.get(pk=incident_id)
+    _record(row, actor, "incident.commented")
+    return row.comments.create(author=actor, text=text)
+
+
+@transaction.atomic
+def mark_false_alarm(incident_id: int, actor: str) -> IncidentRow:
+    """It no longer counts against its nodes, and no work is moved for it."""
+    changed = IncidentRow.objects.filter(pk=incident_id, false_alarm=False).update(false_alarm=True)
+    row = IncidentRow.objects.get(pk=incident_id)
+    if changed:
+        _record(row, actor, "incident.marked_false_alarm")
+    return row
+
+
+@transaction.atomic
+def set_sensitivity(job: Job, value: str, actor: str) -> JobHealth:
+    """It holds from the next step that is judged."""
+    if value not in SENSITIVITIES:
+        raise Invalid(f"Sensitivity must be one of: {', '.join(SENSITIVITIES)}.")
+    health, _ = JobHealth.objects.update_or_create(job=job, defaults={"sensitivity": value})
+    audit.record(actor, "job.sensitivity_set", job=job, detail=value)
+    changes.announce(job.pk)
+    return health
+
+
+def _record(row: IncidentRow, actor: str, action: str) -> None:
+    audit.record(actor, action, job=row.job, subject=f"incident:{row.pk}")
+    changes.announce(row.job_id)

@@ -1,0 +1,101 @@
+"""`resihp channel`"""
+
+import argparse
+import sys
+
+from alerts.core.message import SEVERITIES
+from alerts.core.notifiers import NOTIFIERS
+from resihp.commands.administration import actor, print_table, run_action
+from resihp_agent.dispatch import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    verbs = parser.add_subparsers(metavar="VERB", required=True)
+    add = verbs.add_parser("add", help="add a channel; a running server uses it at once")
+    add.add_argument("kind", choices=list(NOTIFIERS), metavar="KIND", help=", ".join(NOTIFIERS))
+    add.add_argument("url", metavar="URL", help="its address, or - to read it from standard input")
+    add.add_argument("--name", default="", help="as shown in lists and in the delivery log")
+    add.add_argument(
+        "--secret",
+        "--routing-key",
+        default="",
+        help="PagerDuty's routing key, or the signing secret of a Feishu bot or a webhook",
+    )
+    add.add_argument(
+        "--job",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="only jobs with such a name, as in 'llama-*'; may be repeated",
+    )
+    add.add_argument("--severity", choices=SEVERITIES, default="info", help="the lowest to send")
+    add.set_defaults(action=_add)
+    verbs.add_parser("list", help="list channels").set_defaults(action=_list)
+    for name, summary, action in (
+        ("test", "send a test message, and say what became of it", _test),
+        ("remove", "remove a channel", _remove),
+    ):
+        verb = verbs.add_parser(name, help=summary)
+        verb.add_argument("channel", help="its id, or its name if no other channel has it")
+        verb.set_defaults(action=action)
+
+
+run = run_action
+
+
+def _add(arguments: argparse.Namespace) -> None:
+    from alerts.services import add_channel
+
+    channel = add_channel(
+        arguments.kind,
+        sys.stdin.readline().strip() if arguments.url == "-" else arguments.url,
+        actor(),
+        name=arguments.name,
+        secret=arguments.secret,
+        jobs=arguments.job,
+        min_severity=arguments.severity,
+    )
+    print(f"Added channel {channel.pk}. Try it with `resihp channel test {channel.pk}`.")
+    if channel.secret and not arguments.secret:
+        print(f"Its signing secret, shown only this once: {channel.secret}")
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    from alerts.models import Channel
+
+    rows = [
+        (
+            *(c.pk, c.name, c.kind, c.host, ",".join(c.jobs) or "*", c.min_severity),
+            "on" if c.enabled else f"off {c.disabled_reason}",
+        )
+        for c in Channel.objects.order_by("pk")
+    ]
+    print_table(["ID", "NAME", "KIND", "HOST", "JOBS", "SEVERITY", "STATE"], rows)
+
+
+def _test(arguments: argparse.Namespace) -> None:
+    from alerts.services import test_channel
+
+    delivery = test_channel(_find(arguments.channel), actor())
+    if not delivery.sent_at:
+        raise UsageError(f"the message was not delivered. {delivery.error}")
+    print(f"Delivered, with HTTP {delivery.status}.")
+
+
+def _remove(arguments: argparse.Namespace) -> None:
+    from alerts.services import remove_channel
+
+    channel_id = _find(arguments.channel)
+    remove_channel(channel_id, actor())
+    print(f"Removed channel {channel_id}.")
+
+
+def _find(given: str) -> int:
+    from alerts.models import Channel
+
+    names = dict(Channel.objects.values_list("pk", "name"))
+    matches = [pk for pk in names if str(pk) == given] or [pk for pk in names if names[pk] == given]
+    if len(matches) != 1:
+        count = f"{len(matches)} channels match" if matches else "no channel matches"
+        raise UsageError(f"{count} {given!r}. Give an id from `resihp channel list`")
+    return matches[0]
