@@ -1,6 +1,7 @@
 """Pages, API and both kinds of socket, as one ASGI application."""
 
 from channels.routing import ProtocolTypeRouter, URLRouter
+from channels.sessions import SessionMiddlewareStack
 from django.core.handlers.asgi import ASGIHandler
 from django.urls import path, re_path
 
@@ -14,7 +15,7 @@ from resihp_agent.protocol.frames import SOCKET_PATH
 def build_application(hub: Hub) -> Application:
     sockets = [
         path(SOCKET_PATH.lstrip("/"), hub),  # type: ignore[call-overload]
-        path("ws/v1/browser/", socket.application),
+        path("ws/v1/browser/", SessionMiddlewareStack(socket.application)),
         re_path("", _no_such_socket),  # type: ignore[call-overload]
     ]
     application: Application = ProtocolTypeRouter(

@@ -1,0 +1,55 @@
+import asyncio
+
+import pytest
+from django.db import OperationalError
+
+from cluster.ingest import store
+from cluster.models import Job
+from cluster.sockets.writer import Submission, Writer
+from resihp_agent.protocol.frames import Ack
+from tests.support.sockets import blocks, step
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+def write_together(*jobs):
+    """The answers to one batch of each job, all of which wait for the same commit."""
+    answers = []
+
+    async def run():
+        writer = Writer()
+        for sequence, job in enumerate(jobs):
+            await writer.submit(Submission(sequence, blocks(step(job)), answers.append), 1)
+        writer.stop()
+        await writer.run()
+
+    asyncio.run(run())
+    return answers
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    def fail_with(error):
+        def store_blocks(jobs, *rest):
+            if "bad" in jobs:
+                raise error
+            original(jobs, *rest)
+
+        monkeypatch.setattr(store, "_store_blocks", store_blocks)
+
+    original = store._store_blocks
+    return fail_with
+
+
+def test_a_batch_that_cannot_be_stored_takes_no_other_with_it(failing):
+    failing(ValueError("a bug"))
+    first, bad, last = write_together("first", "bad", "last")
+    assert (first, last) == (Ack(sequence=0), Ack(sequence=2))
+    assert (bad.sequence, bad.retry_s) == (1, None)
+    assert dict(Job.objects.values_list("name", "records")) == {"first": 1, "last": 1}
+
+
+def test_nothing_is_acknowledged_while_the_database_is_away(failing):
+    failing(OperationalError("database or disk is full"))
+    assert all(answer.retry_s for answer in write_together("first", "bad"))
+    assert not Job.objects.exists()
