@@ -254,6 +254,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("digest", models.CharField(max_length=64, unique=True)),
+                ("reusable", models.BooleanField(default=False)),
                 ("expires_at", models.DateTimeField()),
                 (
                     "user",
