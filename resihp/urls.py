@@ -1,4 +1,4 @@
-from importlib.util import find_spec
+"""Every address that is served over HTTP."""
 
 from django.urls import include, path
 
@@ -6,21 +6,14 @@ from cluster.api.reference import SchemaView, reference_page
 from resihp.health import healthz
 from resihp.metrics import MetricsView
 
-
-def _exists(name: str) -> bool:
-    try:
-        return find_spec(name) is not None
-    except ModuleNotFoundError:
-        return False
-
-
-APIS = [f"{app}.api.urls" for app in ("cluster", "detection", "scheduling", "alerts")]
-
 urlpatterns = [
     path("healthz", healthz),
     path("metrics", MetricsView.as_view()),
     path("api/docs/", reference_page, name="api-docs"),
     path("api/v1/schema/", SchemaView.as_view(), name="api-schema"),
-    *(path("api/v1/", include(api)) for api in APIS if _exists(api)),
+    path("api/v1/", include("cluster.api.urls")),
+    path("api/v1/", include("detection.api.urls")),
+    path("api/v1/", include("scheduling.api.urls")),
+    path("api/v1/", include("alerts.api.urls")),
     path("", include("frontend.urls")),
 ]

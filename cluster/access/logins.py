@@ -13,6 +13,7 @@ from cluster.errors import TooManyAttempts
 from cluster.models import LoginAttempt, SignInLink
 
 LINK_LIFETIME = timedelta(hours=1)
+REUSABLE_LIFETIME = timedelta(days=1)
 WINDOW = timedelta(minutes=5)
 # Failures allowed in the window. A stranger's guesses from one address do not lock a user out.
 MAX_FOR_USER_AT_ADDRESS = 5
@@ -48,19 +49,23 @@ def _wait_before(attempt: LoginAttempt) -> timedelta:
     return max(waits, default=timedelta())
 
 
-def sign_in_link(username: str) -> str:
-    """A path that signs the user in once, within the hour."""
+def sign_in_link(username: str, reusable: bool = False) -> str:
+    """A path that signs the user in once within the hour or, if reusable, at will for a day."""
     key = secrets.token_urlsafe(32)
-    expires_at = timezone.now() + LINK_LIFETIME
-    SignInLink.objects.create(user=find_user(username), digest=digest(key), expires_at=expires_at)
+    SignInLink.objects.create(
+        user=find_user(username),
+        digest=digest(key),
+        reusable=reusable,
+        expires_at=timezone.now() + (REUSABLE_LIFETIME if reusable else LINK_LIFETIME),
+    )
     return f"/sign-in/{key}/"
 
 
 def redeem_sign_in(key: str) -> User | None:
     links = SignInLink.objects.filter(digest=digest(key), expires_at__gt=timezone.now())
     link = links.select_related("user").first()
-    deleted, _ = links.delete()  # of two requests that race, one deletes it
-    return link.user if link and deleted else None
+    # Of two requests that race for a one-time link, only one deletes it.
+    return link.user if link and (link.reusable or links.delete()[0]) else None
 
 
 def forget_expired(now: datetime) -> None:

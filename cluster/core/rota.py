@@ -1,44 +1,55 @@
 """When each of a worker's jobs next gets a turn."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-BUSY_EVERY_S = 0.5  # without any change, for timeouts and for plans that are being computed
-BUSY_FOR_S = 120.0
-QUIET_EVERY_S = 15.0
+# Timeouts and plans come due without any change, so a quiet job still gets turns: after this share
+# of the time for which it has been quiet, within these bounds.
+SHARE_OF_QUIET = 1 / 40
+LEAST_WAIT_S, MOST_WAIT_S = 0.5, 300.0
+AFTER_FAILURE_S = 5.0
 
 
 @dataclass
 class _Slot:
-    due_s: float = 0.0
-    busy_until_s: float = 0.0
+    due_s: float = -math.inf
+    changed_s: float = -math.inf
+    known: bool = False  # it has changed or had a turn
+    barred_until_s: float = -math.inf
 
 
 class Rota:
-    """A job that has changed is due at once. Years of finished jobs cost next to nothing."""
+    """A job that has changed is due at once, and a finished one costs next to nothing."""
 
     def __init__(self) -> None:
         self._slots: dict[int, _Slot] = {}
 
-    def assign(self, jobs: set[int], now_s: float) -> set[int]:
-        """Returns the jobs that are no longer on the rota."""
+    def assign(self, jobs: set[int]) -> set[int]:
+        """New jobs are due. Returns the jobs that are no longer on the rota."""
         lost = self._slots.keys() - jobs
-        fresh_until_s = now_s + QUIET_EVERY_S
-        self._slots = {job: self._slots.get(job) or _Slot(0, fresh_until_s) for job in jobs}
+        self._slots = {job: self._slots.get(job) or _Slot() for job in sorted(jobs, reverse=True)}
         return lost
 
     def touch(self, jobs: Iterable[int | None], now_s: float) -> None:
         for job in jobs:
-            if job in self._slots:
-                slot = self._slots[job]
-                slot.due_s, slot.busy_until_s = min(slot.due_s, now_s), now_s + BUSY_FOR_S
+            if job is not None and (slot := self._slots.get(job)):
+                slot.due_s = max(slot.barred_until_s, min(slot.due_s, now_s))
+                slot.changed_s, slot.known = now_s, True
 
     def due(self, now_s: float) -> list[int]:
-        """Busy jobs first, then the longest waiting."""
+        """The longest waiting first. Old jobs that a start made due come last, newest first."""
         due = [(job, slot) for job, slot in self._slots.items() if slot.due_s <= now_s]
-        due.sort(key=lambda entry: (entry[1].busy_until_s <= now_s, entry[1].due_s))
+        due.sort(key=lambda entry: entry[1].due_s if entry[1].known else math.inf)
         return [job for job, _ in due]
 
-    def served(self, job: int, now_s: float) -> None:
+    def served(self, job: int, now_s: float, last_record_age_s: float) -> None:
         slot = self._slots[job]
-        slot.due_s = now_s + (BUSY_EVERY_S if now_s < slot.busy_until_s else QUIET_EVERY_S)
+        quiet_s = min(now_s - slot.changed_s, last_record_age_s)
+        slot.due_s = now_s + min(MOST_WAIT_S, max(LEAST_WAIT_S, quiet_s * SHARE_OF_QUIET))
+        slot.known = True
+
+    def failed(self, job: int, now_s: float) -> None:
+        """A job whose turns keep failing must not use up the others' time."""
+        slot = self._slots[job]
+        slot.due_s = slot.barred_until_s = now_s + AFTER_FAILURE_S

@@ -29,10 +29,11 @@ class Account(models.Model):
 
 
 class SignInLink(models.Model):
-    """A link that signs its user in once. Only the digest of its key is stored."""
+    """A link that signs its user in. Only the digest of its key is stored."""
 
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
     digest = models.CharField(max_length=64, unique=True)
+    reusable = models.BooleanField(default=False)
     expires_at = models.DateTimeField()
 
 

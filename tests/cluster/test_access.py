@@ -75,6 +75,11 @@ def test_a_link_signs_in_once_and_expires(user):
     assert access.redeem_sign_in(second) is None
 
 
+def test_a_reusable_link_works_again(user):
+    key = access.sign_in_link("oncall", reusable=True).split("/")[2]
+    assert [access.redeem_sign_in(key) for _ in range(2)] == [user, user]
+
+
 def test_guessing_is_throttled_without_locking_the_user_out(user):
     for _ in range(logins.MAX_FOR_USER_AT_ADDRESS):
         assert access.check_login("oncall", "guess", "stranger") is None

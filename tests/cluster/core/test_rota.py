@@ -1,40 +1,50 @@
-from cluster.core.rota import BUSY_EVERY_S, BUSY_FOR_S, QUIET_EVERY_S, Rota
+from cluster.core.rota import AFTER_FAILURE_S, LEAST_WAIT_S, MOST_WAIT_S, Rota
+
+DAY_S = 86_400
 
 
 def quiet_rota(*jobs):
     rota = Rota()
-    rota.assign(set(jobs), 0)
+    rota.assign(set(jobs))
     for job in jobs:
-        rota.served(job, 100)
+        rota.served(job, 100, DAY_S)
     return rota
 
 
 def test_a_quiet_job_waits_until_it_changes():
     rota = quiet_rota(1, 2)
     assert rota.due(101) == []
-    rota.touch([2, None, 99], 101)
-    assert rota.due(101) == [2]
-    assert rota.due(100 + QUIET_EVERY_S) == [2, 1]
+    rota.touch([1, None, 99], 101)
+    assert rota.due(101) == [1]
+    assert rota.due(100 + MOST_WAIT_S) == [1, 2]
 
 
-def test_a_job_is_looked_at_often_for_a_while_after_a_change():
+def test_turns_thin_out_after_the_last_change():
     rota = quiet_rota(1)
     rota.touch([1], 100)
-    rota.served(1, 101)
-    assert rota.due(101 + BUSY_EVERY_S) == [1]
-    rota.served(1, 100 + BUSY_FOR_S)
-    assert rota.due(100 + BUSY_FOR_S + BUSY_EVERY_S) == []
+    rota.served(1, 101, DAY_S)
+    assert rota.due(101 + LEAST_WAIT_S) == [1]
+    rota.served(1, 500, DAY_S)
+    assert (rota.due(505), rota.due(511)) == ([], [1])
 
 
 def test_a_job_that_keeps_changing_does_not_starve_another():
     rota = quiet_rota(1, 2)
     rota.touch([1, 2], 101)
-    rota.served(1, 102)
+    rota.served(2, 102, 0)
     rota.touch([1, 2], 102)
-    assert rota.due(102) == [2, 1]
+    assert rota.due(102) == [1, 2]
 
 
-def test_assigning_reports_lost_jobs_and_makes_new_ones_due():
+def test_a_job_that_failed_rests_although_it_changes():
+    rota = quiet_rota(1)
+    rota.failed(1, 100)
+    rota.touch([1], 101)
+    assert (rota.due(101), rota.due(100 + AFTER_FAILURE_S)) == ([], [1])
+
+
+def test_after_a_start_live_jobs_come_before_old_ones():
     rota = quiet_rota(1, 2)
-    assert rota.assign({2, 3}, 101) == {1}
-    assert rota.due(101) == [3]
+    assert rota.assign({2, 3, 4, 5}) == {1}
+    rota.touch([2], 101)
+    assert rota.due(101) == [2, 5, 4, 3]
