@@ -1,12 +1,14 @@
 """Turns what happened to incidents and proposals into deliveries, each exactly once."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
+from typing import Any, TypeVar
 
 from django.conf import settings
-from django.db import IntegrityError, transaction
-from django.db.models import Case, CharField, Exists, F, OuterRef, Q, QuerySet, Value, When
+from django.db import DatabaseError, IntegrityError, transaction
+from django.db.models import Case, CharField, Exists, Expression, OuterRef, Q, QuerySet, Value, When
 from django.db.models.functions import Concat
 from msgspec.structs import replace
 
@@ -22,18 +24,32 @@ from scheduling.models import Proposal
 NEWS_FOR = timedelta(days=7)
 
 
+Row = TypeVar("Row")
+logger = logging.getLogger(__name__)
+
+
 def announce(now: datetime) -> None:
     recent = IncidentRow.objects.filter(Q(closed_at=None) | Q(closed_at__gt=now - NEWS_FOR))
-    for row in _untold(recent.filter(confirmed=True), "incident.opened"):
-        _announce_opening(row, now)
-    _announce_proposals(now)
     opened = recent.filter(announcement__event="incident.opened")
-    for row in _untold(opened.exclude(closed_at=None, false_alarm=False), "incident.resolved"):
-        reason = "It was marked as a false alarm." if row.false_alarm else row.resolution
-        origin = _origin(row, row.closed_at or now)
-        _follow_up(row, wording.resolution(row.incident, origin, reason or "It has ended."), now)
-    for row in _untold(opened.filter(recovered_at__isnull=False), "incident.recovered"):
-        _follow_up(row, wording.recovery(row.incident, _origin(row, now)), now)
+    over = opened.exclude(closed_at=None, false_alarm=False)
+    recovered = opened.filter(recovered_at__isnull=False)
+    _each(_untold(recent.filter(confirmed=True), "incident.opened"), _announce_opening, now)
+    short = When(fell_short=True, state__in=("applied", "verified"), then=Value("fell_short"))
+    for happening in (Value("created"), Case(short, default="state")):
+        _each(_untold_proposals(happening, now), _announce_proposal, now)
+    _each(_untold(over, "incident.resolved"), _announce_resolution, now)
+    _each(_untold(recovered, "incident.recovered"), _announce_recovery, now)
+
+
+def _each(rows: Iterable[Row], tell: Callable[[Row, datetime], None], now: datetime) -> None:
+    """A row that cannot be worded holds back no other."""
+    for row in rows:
+        try:
+            tell(row, now)
+        except DatabaseError:
+            raise
+        except Exception:
+            logger.exception("Cannot announce %r", row)
 
 
 def _untold(rows: QuerySet[IncidentRow], event: str) -> QuerySet[IncidentRow]:
@@ -50,6 +66,16 @@ def _announce_opening(row: IncidentRow, now: datetime) -> None:
     _tell(Announcement(incident=row), [(channel, message) for channel in channels], message, now)
 
 
+def _announce_resolution(row: IncidentRow, now: datetime) -> None:
+    reason = "It was marked as a false alarm." if row.false_alarm else row.resolution
+    origin = _origin(row, row.closed_at or now)
+    _follow_up(row, wording.resolution(row.incident, origin, reason), now)
+
+
+def _announce_recovery(row: IncidentRow, now: datetime) -> None:
+    _follow_up(row, wording.recovery(row.incident, _origin(row, now)), now)
+
+
 def _follow_up(row: IncidentRow, message: Message, now: datetime) -> None:
     """Whoever heard the opening hears the rest, silence or not, so that no page stays open."""
     openings = Delivery.objects.filter(subject=message.subject, event="incident.opened")
@@ -58,20 +84,17 @@ def _follow_up(row: IncidentRow, message: Message, now: datetime) -> None:
     _tell(Announcement(incident=row), letters, message, now)
 
 
-def _announce_proposals(now: datetime) -> None:
+def _untold_proposals(happening: Expression, now: datetime) -> QuerySet[Any]:
+    """Proposals, each with the `happening` that has not been told."""
+    event = Concat(Value("proposal."), happening, output_field=CharField())
+    told = Announcement.objects.filter(proposal=OuterRef("pk"), event=OuterRef("event"))
     recent = Proposal.objects.filter(created_at__gt=now - NEWS_FOR).defer("remedy_body", "previews")
-    latest = Case(When(fell_short=True, state="applied", then=Value("fell_short")), default="state")
-    for happening in (Value("created"), latest):
-        proposals = recent.annotate(
-            happening=happening,
-            event=Concat(Value("proposal."), F("happening"), output_field=CharField()),
-        ).filter(happening__in=wording.PROPOSAL_TITLES)
-        told = Announcement.objects.filter(proposal=OuterRef("pk"), event=OuterRef("event"))
-        for proposal in proposals.filter(~Exists(told)).select_related("job").order_by("pk"):
-            _announce_proposal(proposal, proposal.happening, now)
+    news = recent.annotate(happening=happening, event=event)
+    untold = news.filter(~Exists(told), happening__in=wording.PROPOSAL_TITLES)
+    return untold.select_related("job").order_by("pk")
 
 
-def _announce_proposal(proposal: Proposal, happening: str, now: datetime) -> None:
+def _announce_proposal(proposal: Any, now: datetime) -> None:
     incidents = list(proposal.incidents.all())
     silenced = _is_silenced(proposal.job_id, incidents, now)
     if silenced and proposal.state == "pending":
@@ -85,7 +108,7 @@ def _announce_proposal(proposal: Proposal, happening: str, now: datetime) -> Non
     }
     severity = max(severities, key=SEVERITIES.index, default=SEVERITIES[0])
     origin = _origin(proposal, now)
-    message = wording.proposal_news(happening, proposal.option, origin, severity, data)
+    message = wording.proposal_news(proposal.happening, proposal.option, origin, severity, data)
     # Who heard of the proposal hears its outcome, even if its incident has eased since.
     earlier = Channel.objects.filter(deliveries__subject=message.subject)
     channels = set() if silenced else {*_routed(message), *earlier}

@@ -75,9 +75,9 @@ class Feed:
 
     def judge(self, table: StepTable) -> Verdict:
         generation = (table.attempt, table.generation)
-        if generation != self._generation and table.generation:
-            if plan := commanded_plan(self._job, table.generation):
-                self.detector.adopt(table.generation, plan)
+        switched = table.generation > 0 and generation != self._generation
+        if switched and (plan := commanded_plan(self._job, table.generation)):
+            self.detector.adopt(table.generation, plan)
         self._generation = generation
         return self.detector.judge(table)
 

@@ -1,5 +1,6 @@
 """Step summaries at coarser and coarser spans, so that any range is read in a few rows."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def merge(frame: pd.DataFrame, span: int) -> pd.DataFrame:
 
 def roll_up(job: Job) -> None:
     """Add every point whose samples have all been judged."""
-    for finer, span in zip(SPANS, SPANS[1:], strict=False):
+    for finer, span in pairwise(SPANS):
         while _roll_up_once(job, finer, span) == _ROWS_AT_ONCE:
             pass
 

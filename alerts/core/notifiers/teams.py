@@ -11,7 +11,7 @@ from alerts.core.notifiers.base import (
 
 
 class Teams(Notifier):
-    """A Workflows webhook. Its 202 means that the flow started, and not that the card was posted."""
+    """A Workflows webhook. Its 202 means that the flow started, not that the card was posted."""
 
     interval_s = 0.25
 

@@ -1,0 +1,136 @@
+from datetime import timedelta
+
+import msgspec
+import pytest
+from django.utils import timezone
+
+from alerts import services
+from alerts.announcing import announce
+from alerts.models import Delivery
+from cluster.models import Node
+from detection import incidents
+from detection.services import mark_false_alarm
+from scheduling.core.options import Option
+from scheduling.models import Proposal
+from tests.support.incidents import stored_incident
+
+pytestmark = pytest.mark.django_db
+OPENED, RESOLVED = "incident.opened", "incident.resolved"
+
+
+def channel(kind="slack", **options):
+    return services.add_channel(kind, "https://hooks.example/x", "ann", **options)
+
+
+def told(to, after_s=0):
+    for _ in range(2):  # the second round must add nothing
+        announce(timezone.now() + timedelta(seconds=after_s))
+    return list(to.deliveries.order_by("pk").values_list("event", flat=True))
+
+
+def propose(row):
+    option = Option(kind="rebalance", title="Shift work", step_s=1, gain=1.2, kept=0.9)
+    proposal = Proposal.objects.create(
+        job=row.job, attempt=0, base_generation=0, option_body=msgspec.to_builtins(option)
+    )
+    proposal.incidents.add(row)
+    return Proposal.objects.filter(pk=proposal.pk)
+
+
+def close(row):
+    incidents.close(row, timezone.now(), "It is over.")
+
+
+def test_each_audience_hears_its_part_of_an_incidents_life_once():
+    chat, pager, program = channel(), channel("alertmanager"), channel("webhook")
+    row = stored_incident()
+    proposal = propose(row)
+    for state in ("pending", "approved", "applied", "verified"):
+        proposal.update(state=state)
+        told(chat)
+    close(row)
+    incidents.update(row, recovered_at=timezone.now())
+    ending = ["proposal.verified", RESOLVED, "incident.recovered"]
+    assert told(chat) == [OPENED, "proposal.created", *ending]
+    assert told(pager) == [OPENED, RESOLVED]
+    assert told(program) == [OPENED, "proposal.created", "proposal.applied", *ending]
+
+
+@pytest.mark.parametrize("state", ["applied", "verified"])
+def test_a_remedy_that_falls_short_says_so(state):
+    chat = channel()
+    propose(stored_incident()).update(state=state, fell_short=True, measured_gain=0.9)
+    assert told(chat)[-1] == "proposal.fell_short"
+
+
+def test_an_incident_that_is_already_over_is_still_told():
+    chat = channel()
+    close(stored_incident())
+    assert told(chat) == [OPENED, RESOLVED]
+
+
+def test_a_suspicion_pages_only_once_it_is_confirmed():
+    chat, row = channel(), stored_incident(kind="lost_node")
+    incidents.update(row, confirmed=False)
+    assert told(chat) == []
+    incidents.update(row, confirmed=True)
+    assert told(chat) == [OPENED]
+
+
+def test_routing_by_job_and_severity():
+    mine, others = channel(jobs=["lla*"]), channel(jobs=["gpt"])
+    urgent = channel(min_severity="critical")
+    stored_incident()
+    stored_incident(key="stop", kind="dead_rank")
+    assert [len(told(to)) for to in (mine, others, urgent)] == [2, 0, 1]
+
+
+def test_a_resolution_goes_where_the_opening_went():
+    urgent, row = channel(min_severity="critical"), stored_incident(step_share=0.5)
+    told(urgent)
+    latecomer = channel()
+    close(stored_incident(step_share=0.0))
+    assert (told(urgent), told(latecomer)) == ([OPENED, RESOLVED], [])
+    assert Delivery.objects.get(event=RESOLVED).message.severity == "critical"
+    assert Delivery.objects.get(event=RESOLVED).subject == f"incident:{row.pk}"
+
+
+def test_a_false_alarm_resolves_its_page():
+    pager, row = channel("pagerduty", secret="key"), stored_incident()
+    told(pager)
+    mark_false_alarm(row.pk, "ann")
+    assert told(pager) == [OPENED, RESOLVED]
+
+
+@pytest.mark.parametrize("scope", ["everything", "job", "node", "incident"])
+def test_what_outlasts_a_silence_is_told_when_it_expires(scope):
+    chat, row = channel(), stored_incident()
+    propose(row)
+    matchers = {"job": row.job, "node": Node.objects.get(), "incident": row}
+    services.add_silence("ann", 60, **{k: v for k, v in matchers.items() if k == scope})
+    assert told(chat) == []
+    assert told(chat, after_s=61) == [OPENED, "proposal.created"]
+
+
+def test_what_ends_within_a_silence_is_never_told():
+    chat, row = channel(), stored_incident()
+    silence = services.add_silence("ann", 60, job=row.job)
+    close(row)
+    told(chat)
+    services.end_silence(silence.pk, "ann")
+    assert told(chat) == []
+
+
+def test_a_silence_hides_no_other_job_or_node():
+    chat = channel()
+    stored_incident(nodes=["node-0", "node-1"])
+    services.add_silence("ann", 60, node=Node.objects.get(name="node-0"))
+    services.add_silence("ann", 60, job=stored_incident(job="other").job)
+    assert told(chat) == [OPENED]
+
+
+def test_one_unreadable_row_holds_back_no_other():
+    chat = channel()
+    incidents.update(stored_incident(job="broken"), body={})
+    stored_incident()
+    assert told(chat) == [OPENED]
