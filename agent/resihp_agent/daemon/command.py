@@ -45,8 +45,6 @@ def settings_from(arguments: argparse.Namespace) -> DaemonSettings:
         raise UsageError("name the server with --server or RESIHP_SERVER")
     if not str(arguments.spool_mib).isdecimal():
         raise UsageError(f"--spool-mib must be a whole number, not {arguments.spool_mib!r}")
-    if arguments.ca_file and not Path(arguments.ca_file).is_file():
-        raise UsageError(f"there is no file {arguments.ca_file}")
     return DaemonSettings(
         server=arguments.server,
         token=_token(arguments.token_file),

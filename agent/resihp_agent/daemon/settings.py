@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -50,6 +51,11 @@ class DaemonSettings:
             raise UsageError(f"{self.node!r} cannot be the name of a node") from None
         if self.spool_bytes <= 0:
             raise UsageError("the size of the spool must be positive")
+        if self.ca_file is not None:
+            try:
+                ssl.create_default_context(cafile=self.ca_file)
+            except OSError as error:
+                raise UsageError(f"no certificate in {self.ca_file}: {error}") from None
 
     @property
     def url(self) -> str:

@@ -1,0 +1,41 @@
+import pytest
+
+from resihp_agent.link import RankLink
+from tests.support.agent import Node, ScriptedServer, short_directory
+
+
+@pytest.fixture
+def scripted():
+    server = ScriptedServer()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def node(scripted, monkeypatch):
+    """A node of the scripted server. Links made in this process find its socket."""
+    with short_directory() as directory:
+        node = Node(directory, scripted.url)
+        monkeypatch.setenv("RESIHP_SOCKET", str(node.socket_path))
+        yield node
+        node.stop_processes()
+
+
+@pytest.fixture
+def daemon(node):
+    with node.daemon(flush_s=0) as running:
+        yield running
+
+
+@pytest.fixture
+def open_link(node):
+    """`open_link(rank)` makes a link that is closed after the test."""
+    links = []
+
+    def make(rank=0, job="job", attempt=0):
+        links.append(RankLink(job, rank, attempt))
+        return links[-1]
+
+    yield make
+    for link in links:
+        link.close()
