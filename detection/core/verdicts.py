@@ -60,6 +60,13 @@ class Finding(Struct, kw_only=True):
     details: dict[str, Any] = {}
 
 
+class JobSlowdown(Struct, kw_only=True):
+    """Step time over that of the same work spread evenly on healthy devices."""
+
+    factor: float
+    main_cause: IncidentKind | FindingKind | None  # None when nothing stands out
+
+
 class Verdict(Struct, kw_only=True):
     """The judgement of one step."""
 

@@ -1,0 +1,159 @@
+"""Adds up where a job's time goes, and reports the inefficiencies that matter."""
+
+from typing import Literal, get_args
+
+import numpy as np
+from msgspec import Struct, field
+
+from cluster.core.timeline import Floats
+from detection.core.verdicts import Finding, FindingKind, IncidentKind, JobSlowdown
+
+Cause = Literal[
+    "slow_device",
+    "slow_link",
+    "data_stall",
+    "slow_job",
+    "dead_rank",
+    "lost_node",
+    "hang",
+    "sequence_imbalance",
+    "stage_imbalance",
+    "gc_pauses",
+    "periodic_pause",
+    "noise",
+]
+
+MEMORY = 0.9995  # of the shares, for each sample
+MAX_PAUSES = 64
+NOTABLE = 0.01  # of step time, for a main cause
+
+# The share of step time from which each is reported, what it says, and what to do.
+_FINDINGS: dict[FindingKind, tuple[float, str, str]] = {
+    "sequence_imbalance": (
+        0.05,
+        "Micro-batches carry unequal work, so stages and replicas wait for the heaviest",
+        "Pack sequences to an equal sum of squared lengths, and not only to equal tokens.",
+    ),
+    "stage_imbalance": (
+        0.05,
+        "Pipeline stages carry unequal work, so the others wait for the heaviest",
+        "Give the heaviest stage fewer layers. If it has no replica and its share is no larger, "
+        "check its device too.",
+    ),
+    "gc_pauses": (
+        0.015,
+        "Brief pauses move from rank to rank, as garbage collection does, and all ranks wait",
+        "Collect garbage on the same step on every rank, as Megatron's --manual-gc does.",
+    ),
+    "periodic_pause": (
+        0.0,
+        "The job pauses every {period:,} steps",
+        "If this is a checkpoint or an evaluation, run it less often or in the background.",
+    ),
+}
+
+
+class MeanError(Struct):
+    total: float = 0.0
+    count: int = 0
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+    def add(self, error: float) -> None:
+        self.total += error
+        self.count += 1
+
+    def add_all(self, errors: Floats) -> None:
+        known = errors[np.isfinite(errors)]
+        self.total += float(known.sum())
+        self.count += len(known)
+
+
+class Pauses(Struct):
+    """Short runs of slow steps, searched for one that recurs."""
+
+    starts: list[int] = []
+    lengths_s: list[float] = []
+    hours: list[float] = []
+    running: bool = False
+    period: int | None = None
+    counted: list[int] = []  # the starts already charged
+
+    def record(self, step: int, lost_s: float, hours: float) -> None:
+        if not self.running:
+            self.starts = [*self.starts[1 - MAX_PAUSES :], step]
+            self.lengths_s = [*self.lengths_s[1 - MAX_PAUSES :], 0.0]
+            self.hours = [*self.hours[1 - MAX_PAUSES :], 0.0]
+        self.running = True
+        self.lengths_s[-1] += lost_s
+        self.hours[-1] += hours
+
+    def finish(self, stride: int) -> tuple[float, float]:
+        """The seconds and GPU-hours of pauses that the one just ended shows to be periodic."""
+        self.running = False
+        last, at = self.starts[-1], {start: index for index, start in enumerate(self.starts)}
+        crowding = len(at) * stride / max(last - self.starts[0], 1)
+        for earlier in reversed(self.starts[-13:-1]):
+            period, chain = last - earlier, [last]
+            while period > 0 and chain[-1] - period in at:
+                chain.append(chain[-1] - period)
+            by_chance = min(len(at) - 2, 12) * min(crowding, 1 / 2) ** (len(chain) - 2)
+            if len(chain) > 2 and by_chance < 0.001 * (20 if len(chain) == len(at) else 1):
+                new = [at[start] for start in chain if start not in self.counted]
+                self.period, self.counted = period, (self.counted + chain)[-4 * MAX_PAUSES :]
+                return sum(self.lengths_s[i] for i in new), sum(self.hours[i] for i in new)
+        return 0.0, 0.0
+
+
+class Ledger(Struct):
+    total_s: float = 0.0
+    lost_s: dict[Cause, float] = {}
+    recent_s: float = 0.0
+    recent_lost_s: dict[Cause, float] = {}
+    gpu_hours: dict[Cause, float] = {}
+    pauses: Pauses = field(default_factory=Pauses)
+    samples: int = 0
+
+    def add_step(self, step_s: float) -> None:
+        self.total_s += step_s
+        self.recent_s += step_s
+        self.samples += 1
+        if self.samples % 100 == 0:
+            fading = MEMORY**100
+            self.recent_s *= fading
+            self.recent_lost_s = {cause: s * fading for cause, s in self.recent_lost_s.items()}
+
+    def charge(self, cause: Cause, lost_s: float, gpu_hours: float) -> None:
+        self.lost_s[cause] = self.lost_s.get(cause, 0.0) + lost_s
+        self.recent_lost_s[cause] = self.recent_lost_s.get(cause, 0.0) + lost_s
+        self.gpu_hours[cause] = self.gpu_hours.get(cause, 0.0) + gpu_hours
+
+    def findings(self) -> list[Finding]:
+        found = []
+        for kind, (least, summary, advice) in _FINDINGS.items():
+            share = min(self.recent_lost_s.get(kind, 0.0) / (self.recent_s or 1.0), 1.0)
+            if share > max(least, 1e-5):
+                period = self.pauses.period if kind == "periodic_pause" else None
+                found.append(
+                    Finding(
+                        kind=kind,
+                        summary=f"{summary.format(period=period)}.",
+                        advice=advice,
+                        step_share=share,
+                        lost_gpu_hours=max(self.gpu_hours[kind], 0.0),
+                        details={"period_steps": period} if period else {},
+                    )
+                )
+        return sorted(found, key=lambda finding: -finding.step_share)
+
+    def slowdown(self) -> JobSlowdown | None:
+        if not self.total_s:
+            return None
+        lost = min(max(sum(self.lost_s.values()) / self.total_s, 0.0), 0.999)
+        causes: list[IncidentKind | FindingKind] = [finding.kind for finding in self.findings()]
+        causes += [kind for kind in get_args(IncidentKind) if kind in self.lost_s]
+        main = max(causes, key=lambda cause: self.lost_s[cause], default=None)
+        notable = main is not None and self.lost_s[main] > NOTABLE * self.total_s
+        return JobSlowdown(factor=1 / (1 - lost), main_cause=main if notable else None)

@@ -1,0 +1,34 @@
+"""The JSON report. Outside programs rely on its names."""
+
+from typing import Any
+
+import msgspec
+
+from detection.analysis import Analysis, JobAnalysis
+
+
+def to_json(analysis: Analysis) -> str:
+    body = msgspec.json.encode({"jobs": [_job(job) for job in analysis.jobs]})
+    return body.decode()
+
+
+def _job(job: JobAnalysis) -> dict[str, Any]:
+    profile = job.profile
+    return {
+        "job": job.job.job,
+        "steps": job.steps,
+        "attempts": job.attempts,
+        "simulated": job.job.simulated,
+        "state": job.state,
+        "state_reason": profile.state_reason if profile else "",
+        "evidence": profile and profile.evidence,
+        "predictor": {
+            "micro_batch_mape": profile and profile.micro_batch_mape,
+            "step_mape": profile and profile.step_mape,
+        },
+        "job_slowdown": job.slowdown and job.slowdown.factor,
+        "main_cause": job.slowdown and job.slowdown.main_cause,
+        "incidents": job.incidents,
+        "findings": job.findings,
+        "late_records": job.late_records,
+    }
