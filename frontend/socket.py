@@ -8,7 +8,6 @@ from typing import Any
 
 from channels.db import database_sync_to_async
 from channels.generic.websocket import AsyncJsonWebsocketConsumer
-from channels.sessions import CookieMiddleware, SessionMiddleware
 from django.contrib.auth import get_user
 
 from cluster import changes
@@ -72,4 +71,4 @@ def _has_role(session: Any) -> bool:
     return role_of(get_user(request)) is not None
 
 
-application = CookieMiddleware(SessionMiddleware(BrowserSocket.as_asgi()))
+application = BrowserSocket.as_asgi()
