@@ -6,14 +6,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from importlib import import_module
-from typing import Any
 
 from django.db import connection
 from django.utils import timezone
 from prometheus_client import Counter
 
-from cluster import changes, pulses
+import alerts.sending
+import alerts.stage
+import detection.retention
+import detection.stage
+import scheduling.stage
+from cluster import changes, pulses, retention
 from cluster.core.rota import Rota
 from cluster.leases import Leases
 from cluster.models import Job, Pulse
@@ -22,20 +25,12 @@ from cluster.sockets.database import UNAVAILABLE
 log = logging.getLogger(__name__)
 
 TICK_S = 0.2
-ROUND_S = 1.0  # leases, pulses and alerts get their turn at least this often
-PRUNE_EVERY_S = 10.0
+ROUND_S = 1.0  # leases, pulses and alerts get their turn this often, however busy the jobs are
+ALERTS_EVERY_S, PRUNE_EVERY_S, TIDY_EVERY_S = 0.5, 5.0, 60.0
 RETRY_S = 1.0
+LOG_EVERY_S = 60.0  # of a failure that repeats
+ALERTS_FINISH_S = 3.0
 ERRORS = Counter("resihp_worker_errors", "Turns of a stage that failed", ["stage"])
-
-
-def _call(module: str, name: str, *arguments: Any) -> Any:
-    try:
-        function = getattr(import_module(module), name)
-    except ModuleNotFoundError as error:
-        if error.name != module:
-            raise
-        return None
-    return function(*arguments)
 
 
 class Worker:
@@ -44,8 +39,7 @@ class Worker:
         self._rota = Rota()
         self._leases: Leases | None = None
         self._jobs: set[int] = set()
-        self._renew_at_s = self._prune_at_s = 0.0
-        self._logged_s: dict[tuple[str, str], float] = {}
+        self._next_s: dict[object, float] = {}
         self._pulser.beat(timezone.now())
 
     def run(self, stop: threading.Event) -> None:
@@ -53,56 +47,75 @@ class Worker:
             while not stop.is_set():
                 started_s = time.monotonic()
                 try:
-                    behind = self._round(mailbox.take())
+                    behind = self.work(mailbox.take())
                 except Exception as error:
                     self._recover(error)
                     stop.wait(RETRY_S)
                 else:
                     stop.wait(0 if behind else started_s + TICK_S - time.monotonic())
         self._assign(set())
+        alerts.sending.finish(ALERTS_FINISH_S)
         connection.close()
 
-    def _round(self, changed: changes.Changed) -> bool:
-        """Returns whether work is left over."""
+    def work(self, changed: changes.Changed) -> bool:
+        """One round. Returns whether work is left over."""
         leases = self._leases = self._leases or Leases()
-        started_s = time.monotonic()
-        if started_s >= self._renew_at_s or (not leases.shared and changed - {None} - self._jobs):
-            self._renew_at_s = started_s + ROUND_S
+        newcomers = not leases.shared and changed - {None} - self._jobs
+        if self._is_due("leases", ROUND_S) or newcomers:
             self._assign(leases.refresh())
             self._pulser.beat(timezone.now())
-        self._rota.touch(changed, started_s)
-        behind = False
-        for job_id in self._rota.due(started_s):
-            leases.check()
-            behind |= self._turn(job_id)
-            if time.monotonic() > started_s + ROUND_S:
-                behind = True
-                break
+        self._rota.touch(changed, time.monotonic())
+        behind = self._work_on_jobs(leases)
         if leases.leads:
             leases.check()
-            self._chores(timezone.now())
+            self._do_chores(timezone.now())
         return behind
 
-    def _turn(self, job_id: int) -> bool:
-        job, now, behind = Job.objects.get(pk=job_id), timezone.now(), False
-        with self._contained("detection", job.name):
-            since = pulses.listening_since(now)
-            behind = bool(_call("detection.stage", "advance", job, now, since))
-        with self._contained("scheduling", job.name):
-            _call("scheduling.stage", "advance", job, timezone.now())
-        self._rota.served(job_id, time.monotonic())
+    def _work_on_jobs(self, leases: Leases) -> bool:
+        started_s, behind = time.monotonic(), False
+        for job_id in self._rota.due(started_s):
+            if time.monotonic() > started_s + ROUND_S:
+                return True
+            leases.check()
+            behind |= self._take_turn(Job.objects.get(pk=job_id))
+        return behind
+
+    def _take_turn(self, job: Job) -> bool:
+        now, behind = timezone.now(), False
+        age = now - (job.last_record_at or job.created_at)
+        self._rota.served(job.pk, time.monotonic(), age.total_seconds())
+        with self._contained("detection", job):
+            behind = detection.stage.advance(job, now, pulses.listening_since(now))
+        with self._contained("scheduling", job):
+            scheduling.stage.advance(job, timezone.now())
         if behind:
-            self._rota.touch([job_id], time.monotonic())
+            self._rota.touch([job.pk], time.monotonic())
         return behind
 
-    def _chores(self, now: datetime) -> None:
-        with self._contained("alerts"):
-            _call("alerts.stage", "advance", now)
+    def _do_chores(self, now: datetime) -> None:
+        if self._is_due("alerts", ALERTS_EVERY_S):
+            with self._contained("alerts"):
+                alerts.stage.advance(now)
+        if self._is_due("prune", PRUNE_EVERY_S):
+            with self._contained("retention"):
+                if retention.prune_steps(now, detection.retention.replay_cursors()):
+                    del self._next_s["prune"]
+        if self._is_due("tidy", TIDY_EVERY_S):
+            for tidy in (retention.tidy, detection.retention.prune, alerts.stage.prune):
+                with self._contained("retention"):
+                    tidy(now)
+
+    def _is_due(self, task: object, every_s: float) -> bool:
+        now_s = time.monotonic()
+        if due := now_s >= self._next_s.get(task, 0):
+            self._next_s[task] = now_s + every_s
+        return due
 
     def _assign(self, jobs: set[int]) -> None:
         self._jobs = jobs
-        for job_id in self._rota.assign(jobs, time.monotonic()):
-            _call("detection.stage", "forget", job_id)
+        for job_id in self._rota.assign(jobs):
+            detection.stage.forget(job_id)
+            scheduling.stage.forget(job_id)
 
     def _recover(self, error: Exception) -> None:
         if isinstance(error, UNAVAILABLE):
@@ -110,20 +123,23 @@ class Worker:
         else:
             log.error("The worker failed, and starts afresh", exc_info=error)
         connection.close()
-        self._leases, self._renew_at_s = None, 0
+        self._leases = None
         self._assign(set())
 
     @contextmanager
-    def _contained(self, stage: str, job: str = "") -> Iterator[None]:
-        """One job's failure stops no other. A failure that repeats is logged once a minute."""
+    def _contained(self, stage: str, job: Job | None = None) -> Iterator[None]:
+        """The failure of one stage of one job stops nothing else, unless the database is gone."""
         try:
             yield
         except Exception as error:
-            if isinstance(error, UNAVAILABLE) and not (
-                connection.connection and connection.is_usable()
-            ):
+            if isinstance(error, UNAVAILABLE) and not _is_connected():
                 raise
             ERRORS.labels(stage).inc()
-            if time.monotonic() >= self._logged_s.get((stage, job), 0):
-                self._logged_s[stage, job] = time.monotonic() + 60
-                log.exception("The %s stage failed", stage, extra={"job": job} if job else None)
+            if job:
+                self._rota.failed(job.pk, time.monotonic())
+            if self._is_due((stage, job and job.pk), LOG_EVERY_S):
+                log.exception("The %s stage failed", stage, extra={"job": job.name} if job else {})
+
+
+def _is_connected() -> bool:
+    return connection.connection is not None and connection.is_usable()
