@@ -91,6 +91,7 @@ class Migration(migrations.Migration):
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("changed_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("decided_at", models.DateTimeField(null=True)),
+                ("first_sample", models.BigIntegerField(default=0)),
                 ("decided_by", models.TextField(blank=True)),
                 ("applied_at", models.DateTimeField(null=True)),
                 ("applied_step", models.BigIntegerField(null=True)),
@@ -100,7 +101,7 @@ class Migration(migrations.Migration):
                 ("measured_gain", models.FloatField(null=True)),
                 ("fell_short", models.BooleanField(default=False)),
                 ("recovered_gpu_hours", models.FloatField(default=0)),
-                ("credited_samples", models.BigIntegerField(null=True)),
+                ("credited_sample", models.BigIntegerField(default=-1)),
                 (
                     "command",
                     models.OneToOneField(
