@@ -11,7 +11,7 @@ from cluster.models import AppliedPlan, Job
 from resihp_agent.protocol.commands import Withdraw
 from resihp_agent.protocol.records import CommandResult
 from scheduling.core.faults import Faults
-from scheduling.core.lifecycle import IN_FLIGHT, PICKUP_S, State, patience_s
+from scheduling.core.lifecycle import IN_FLIGHT, PICKUP_S, State
 from scheduling.models import Proposal
 from scheduling.transitions import move, slim
 
@@ -57,8 +57,7 @@ def _apply(proposal: Proposal, results: list[CommandResult], now: datetime) -> N
     applied = [result for result in results if result.status == "applied"]
     step = next((result.step for result in applied if result.step is not None), None)
     if step is None:
-        under_it = job.summaries.filter(generation=generation, at__gte=proposal.created_at)
-        step = under_it.order_by("sample").values_list("step", flat=True).first()
+        step = proposal.steps_under_it.values_list("step", flat=True).first()
     pauses_s = [result.pause_s for result in applied if result.pause_s is not None]
     Job.objects.filter(pk=job.pk).update(generation=generation)
     job.generation = generation
@@ -104,9 +103,9 @@ def _failure(
     waited_s = (now - proposal.decided_at).total_seconds()
     if not (proposal.command.delivered_at or results) and waited_s > PICKUP_S:
         return f"No agent of this job took it up within {PICKUP_S:.0f} s. The job is unchanged."
-    if waited_s > (limit_s := patience_s(proposal.option)):
-        return f"The job did not confirm it within {limit_s:.0f} s."
-    if proposal.option.kind == "restart":
+    if now > proposal.command.expires_at:
+        return f"The job had not confirmed it after {waited_s:.0f} s."
+    if proposal.command.body["type"] == "restart":
         return ""  # ranks die and attempts change in a relaunch
     if proposal.job.attempt != proposal.attempt or proposal.job.ended_at:
         return "The job stopped before it switched."
@@ -128,4 +127,4 @@ def _fail(proposal: Proposal, reason: str, now: datetime) -> None:
         generation=proposal.generation,
         target=proposal.command_id,
     )
-    commands.send(proposal.job, withdraw, now, patience_s(proposal.option))
+    commands.send(proposal.job, withdraw, now, LATE_CONFIRMATION_S)

@@ -19,7 +19,7 @@ MAX_PLANNERS = 2
 
 logger = logging.getLogger(__name__)
 
-# By request. After a restart this is empty, and the stored questions are simply asked again.
+# By job. After a restart this is empty, and the stored questions are simply asked again.
 _planners: dict[int, PlannerProcess] = {}
 
 
@@ -28,17 +28,22 @@ def advance(job: Job, now: datetime) -> bool:
     request = job.plan_requests.filter(answered_at=None).order_by("pk").first()
     if request is None:
         return False
-    if request.pk not in _planners:
+    if job.pk not in _planners:
         if sum(not planner.finished for planner in _planners.values()) < MAX_PLANNERS:
             _start(request)
-    elif _planners[request.pk].finished:
+    elif _planners[job.pk].finished:
         try:
-            judgement = _planners.pop(request.pk).result()
+            judgement = _planners.pop(job.pk).result()
         except PlannerFailed as failure:
             logger.error("Planning failed for job %d: %s", job.pk, failure)
             judgement = Judgement(advice=f"Planning failed: {str(failure).splitlines()[-1]}")
         _store(request, judgement, now)
     return True
+
+
+def abandon(job_id: int) -> None:
+    if planner := _planners.pop(job_id, None):
+        planner.stop()
 
 
 def _start(request: PlanRequest) -> None:
@@ -49,7 +54,7 @@ def _start(request: PlanRequest) -> None:
     with transaction.atomic():
         request.save(update_fields=["attempt", "generation", "faults_body"])
         request.incidents.set(job.incidents.filter(closed_at=None).values_list("pk", flat=True))
-    _planners[request.pk] = PlannerProcess(situation(request))
+    _planners[job.pk] = PlannerProcess(situation(request))
 
 
 @transaction.atomic

@@ -40,9 +40,17 @@ def approve(proposal_id: int, actor: str, now: datetime | None = None) -> Propos
     # Failed attempts keep their numbers, so that a late command can never pass for a new one.
     highest = job.proposals.aggregate(highest=Max("generation"))["highest"] or 0
     generation = max(highest, job.generation) + 1
-    command = proposal.remedy.switch.command(job.name, job.attempt, generation)
-    row = commands.send(job, command, now, patience_s(proposal.option))
-    decision = {"decided_at": now, "decided_by": actor, "generation": generation, "command": row}
+    switch = proposal.remedy.switch
+    lifetime_s = patience_s(proposal.option, relaunch=switch.restart is not None)
+    row = commands.send(job, switch.command(job.name, job.attempt, generation), now, lifetime_s)
+    judged = job.summaries.aggregate(last=Max("sample"))["last"]
+    decision = {
+        "decided_at": now,
+        "decided_by": actor,
+        "generation": generation,
+        "command": row,
+        "first_sample": 0 if judged is None else judged + 1,
+    }
     if not move(proposal, State.APPROVED, now, "Waiting for the job's agents.", actor, **decision):
         raise Conflict("This proposal was withdrawn a moment ago.")
     return proposal
@@ -60,7 +68,7 @@ def reject(proposal_id: int, actor: str, reason: str = "") -> Proposal:
 
 
 @transaction.atomic
-def roll_back(proposal_id: int, actor: str) -> Proposal:
+def roll_back(proposal_id: int, actor: str, now: datetime | None = None) -> Proposal:
     """Return the job to the plan before this one, through a new and already approved proposal."""
     proposal = _locked(proposal_id)
     if reason := proposal.no_rollback_reason:
@@ -79,7 +87,7 @@ def roll_back(proposal_id: int, actor: str) -> Proposal:
     )
     rollback.incidents.set(proposal.incidents.all())
     note(proposal, "proposal.rollback_requested", f"As proposal {rollback.pk}.", actor)
-    return approve(rollback.pk, actor)
+    return approve(rollback.pk, actor, now)
 
 
 @transaction.atomic

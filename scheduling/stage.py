@@ -40,6 +40,12 @@ def advance(job: Job, now: datetime) -> None:
         _resting[job.pk] = (now, newest_incident)
 
 
+def forget(job_id: int) -> None:
+    """Another worker has the job now, or this one is stopping."""
+    _resting.pop(job_id, None)
+    planning.abandon(job_id)
+
+
 def _follow_relaunch(job: Job) -> None:
     """A job that someone else relaunched is back on the plan that its new steps report."""
     if not job.plans.filter(generation=job.generation, attempt__lt=job.attempt).exists():

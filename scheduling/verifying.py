@@ -4,10 +4,8 @@ from datetime import datetime
 from statistics import median
 
 from django.db import transaction
-from django.db.models import QuerySet
 
 from cluster.models import Job
-from detection.models import StepSummary
 from scheduling.core import verification
 from scheduling.core.lifecycle import State
 from scheduling.models import Proposal
@@ -29,16 +27,9 @@ def advance(job: Job, now: datetime) -> None:
         _credit(proposal)
 
 
-def _steps(proposal: Proposal) -> QuerySet[StepSummary]:
-    return proposal.job.summaries.filter(pause="")
-
-
 def _verify(proposal: Proposal, now: datetime) -> None:
-    since = _steps(proposal).filter(at__gte=proposal.decided_at, generation=proposal.generation)
-    window = slice(
-        verification.SETTLING_SAMPLES, verification.SETTLING_SAMPLES + verification.MOST_SAMPLES
-    )
-    steps_s = list(since.order_by("at", "sample").values_list("observed_s", flat=True)[window])
+    observed = proposal.steps_under_it.filter(pause="").values_list("observed_s", flat=True)
+    steps_s = list(observed[verification.SETTLING_SAMPLES :][: verification.MOST_SAMPLES])
     if len(steps_s) < verification.FEWEST_SAMPLES:
         return
     option = proposal.option
@@ -59,38 +50,34 @@ def _verify(proposal: Proposal, now: datetime) -> None:
         return
     with transaction.atomic():
         reason = f"It fell short. {reason}"
-        Proposal.objects.filter(pk=proposal.pk).update(
-            fell_short=True, state_reason=reason, **measured
-        )
+        row = Proposal.objects.filter(pk=proposal.pk)
+        row.update(fell_short=True, state_reason=reason, **measured)
         note(proposal, "proposal.fell_short", reason)
 
 
 def _baseline_s(proposal: Proposal) -> float | None:
-    """The last steps before the switch, of those that the faults had already slowed."""
-    before = _steps(proposal).filter(attempt=proposal.attempt, at__lte=proposal.applied_at)
-    before = before.exclude(generation=proposal.generation)
+    """The last steps before the approval, of those that the faults had already slowed."""
+    before = proposal.job.summaries.filter(sample__lt=proposal.first_sample, pause="")
     onset = max((row.incident.onset_step for row in proposal.incidents.all()), default=0)
-    recent = before.order_by("-at", "-sample").values_list("step", "observed_s")[:BASELINE_SAMPLES]
-    steps_s = [observed_s for step, observed_s in recent if step >= onset]
+    steps_s = [
+        summary.observed_s
+        for summary in before.order_by("-sample")[:BASELINE_SAMPLES]
+        if summary.step >= onset and summary.generation == proposal.base_generation
+    ]
     return median(steps_s) if steps_s else None
 
 
 def _credit(proposal: Proposal) -> None:
     """Each step saves what it took before less what it takes now, but no more than was lost."""
-    job, option = proposal.job, proposal.option
+    option = proposal.option
     if not (proposal.baseline_step_s and proposal.measured_step_s and option.step_s):
         return
-    if job.steps == proposal.credited_samples:
-        return
     healthy_s = option.kept * option.step_s
-    saved_s = max(0.0, proposal.baseline_step_s - max(proposal.measured_step_s, healthy_s))
-    if proposal.credited_samples is None:
-        samples = (
-            _steps(proposal).filter(at__gte=proposal.decided_at, generation=job.generation).count()
+    saved_s = proposal.baseline_step_s - max(proposal.measured_step_s, healthy_s)
+    fresh = proposal.steps_under_it.filter(sample__gt=proposal.credited_sample)
+    if saved_s > 0 and (samples := list(fresh.values_list("sample", flat=True))):
+        gpu_hours = len(samples) * saved_s * (proposal.job.record.world_size or 1) / 3_600
+        Proposal.objects.filter(pk=proposal.pk).update(
+            credited_sample=samples[-1],
+            recovered_gpu_hours=proposal.recovered_gpu_hours + gpu_hours,
         )
-    else:
-        samples = job.steps - proposal.credited_samples
-    gpu_hours = samples * saved_s * (job.record.world_size or 1) / 3_600
-    Proposal.objects.filter(pk=proposal.pk).update(
-        credited_samples=job.steps, recovered_gpu_hours=proposal.recovered_gpu_hours + gpu_hours
-    )

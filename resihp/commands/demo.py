@@ -21,7 +21,7 @@ Open this address to sign in:
 
     {link}
 
-After about 20 s a burst of long sequences slows the steps, and raises nothing. After about 35 s one
+After about 15 s a burst of long sequences slows the steps, and raises nothing. After about 25 s one
 device slows down, and raises an incident and a proposal. Approve it and watch the job recover.
 Ctrl-C stops the demo."""
 

@@ -12,7 +12,7 @@ import time
 from itertools import count
 from pathlib import Path
 
-from resihp.demo.simulation import SimulatedJob, demo_scenario, speed_at
+from resihp.demo.simulation import SimulatedJob, demo_scenario, demo_speed
 from resihp_agent.daemon import Daemon, DaemonSettings
 from resihp_agent.link import RankLink
 from resihp_agent.protocol.commands import ApplyPlan, Probe, Withdraw
@@ -68,7 +68,7 @@ class Ranks:
                             command=command.id,
                             rank=rank,
                             kind=command.kind,
-                            elapsed_s=PROBE_S / speed_at(rank, step),
+                            elapsed_s=PROBE_S / job.speed_at(rank, step),
                             baseline_s=PROBE_S,
                         )
                     )
@@ -98,7 +98,7 @@ class Ranks:
 
 
 async def run_cluster(server: str, token: str, attempt: int, folder: Path) -> None:
-    job = SimulatedJob(demo_scenario(), attempt)
+    job = SimulatedJob(demo_scenario(), demo_speed, attempt)
     nodes = range(len(job.scenario.speeds) // job.scenario.devices_per_node)
     sockets = [folder / f"{node}.socket" for node in nodes]
     daemons = [

@@ -1,6 +1,6 @@
 """Makes up one step's records for any plan, by timing it with noise. Nothing here is measured."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -20,8 +20,8 @@ ATTENTION_SHARE = 0.7  # how much longer a micro-batch of one document takes tha
 OPERATION_NOISE, GROUP_NOISE = 0.02, 0.004  # as in public production traces
 
 SLOW_RANK, SLOW_SPEED = 75, 0.45
-SLOW_STEPS = range(28, 600)
-BURST_EVERY, BURST_STEPS = 90, range(17, 22)
+SLOW_STEPS = range(29, 900)
+BURST_EVERY, BURST_STEPS = 90, range(19, 24)
 
 
 class SimulatedStep(NamedTuple):
@@ -36,14 +36,18 @@ def demo_scenario() -> Scenario:
     return msgspec.convert(fields, Scenario, str_keys=True)
 
 
-def speed_at(rank: int, step: int) -> float:
+def demo_speed(rank: int, step: int) -> float:
     return SLOW_SPEED if rank == SLOW_RANK and step in SLOW_STEPS else 1.0
 
 
 class SimulatedJob:
-    def __init__(self, scenario: Scenario, attempt: int = 0, seed: int = 0) -> None:
-        self.scenario, self.attempt = scenario, attempt
-        self._random = np.random.default_rng(seed)
+    """`speed_at(rank, step)` gives the faults."""
+
+    def __init__(
+        self, scenario: Scenario, speed_at: Callable[[int, int], float], attempt: int = 0
+    ) -> None:
+        self.scenario, self.speed_at, self.attempt = scenario, speed_at, attempt
+        self._random = np.random.default_rng(attempt)
         self.switch(0, launch_plan(scenario))
 
     @property
@@ -82,7 +86,7 @@ class SimulatedJob:
         packs = [self._pack(long_documents) for _ in range(self.scenario.micro_batches)]
         squares = np.array([np.square(pack).sum() for pack in packs])
         weight = 1 + ATTENTION_SHARE * squares / TOKENS**2
-        slowest = np.array([min(speed_at(rank, step) for rank in g.devices) for g in groups])
+        slowest = np.array([min(self.speed_at(rank, step) for rank in g.devices) for g in groups])
         pace = self._random.normal(1, GROUP_NOISE, len(groups)) / slowest
         noise = self._random.normal(1, OPERATION_NOISE, len(graph))
         duration_s = self._healthy_s * weight[graph.micro_batch] * pace[graph.group] * noise
@@ -108,7 +112,7 @@ class SimulatedJob:
                 for index, (f, b, w) in enumerate(own_s.tolist())
                 if f
             ]
-            speeds = [speed_at(rank, step) for rank in group.devices]
+            speeds = [self.speed_at(rank, step) for rank in group.devices]
             compute_s = own_s.sum() * min(speeds) * self.scenario.tp_efficiency[len(speeds)]
             for rank, speed in zip(group.devices, speeds, strict=True):
                 yield StepRecord(

@@ -6,6 +6,7 @@ from scheduling.core.options import Option
 
 PENDING_LIFETIME_S = 6 * 3_600.0  # then it is planned again, from fresh measurements
 PICKUP_S = 60.0  # for any agent to take an approval up
+CHECKPOINT_WAIT_S = 1_800.0  # as long as an executor waits for a save
 
 
 class State(StrEnum):
@@ -38,7 +39,7 @@ def states_before(state: State) -> list[State]:
     return [earlier for earlier, later in MOVES.items() if state in later]
 
 
-def patience_s(option: Option) -> float:
+def patience_s(option: Option, relaunch: bool) -> float:
     """How long after approval the job has to confirm. A switch waits for a step boundary."""
     step_s = option.baseline_step_s or option.step_s or 0.0
-    return 2 * PICKUP_S + 5 * step_s + 3 * option.pause_s
+    return 2 * PICKUP_S + 5 * step_s + 3 * option.pause_s + relaunch * CHECKPOINT_WAIT_S

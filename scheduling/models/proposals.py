@@ -3,7 +3,7 @@ from django.db import models
 from django.utils import timezone
 
 from cluster.models import CommandRow, Job
-from detection.models import IncidentRow
+from detection.models import IncidentRow, StepSummary
 from scheduling.core.lifecycle import State
 from scheduling.core.options import Option
 from scheduling.core.remedy import Remedy
@@ -30,6 +30,7 @@ class Proposal(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     changed_at = models.DateTimeField(default=timezone.now)  # of its state
     decided_at = models.DateTimeField(null=True)
+    first_sample = models.BigIntegerField(default=0)  # the first judged after approval
     decided_by = models.TextField(blank=True)
     applied_at = models.DateTimeField(null=True)
     applied_step = models.BigIntegerField(null=True)
@@ -39,7 +40,7 @@ class Proposal(models.Model):
     measured_gain = models.FloatField(null=True)
     fell_short = models.BooleanField(default=False)  # measured, and a rollback is advised
     recovered_gpu_hours = models.FloatField(default=0)
-    credited_samples = models.BigIntegerField(null=True)  # the job's, when that was last added to
+    credited_sample = models.BigIntegerField(default=-1)  # the last one counted in that
 
     class Meta:
         indexes = [models.Index(fields=["state"])]
@@ -55,6 +56,11 @@ class Proposal(models.Model):
     @property
     def remedy(self) -> Remedy:
         return msgspec.msgpack.decode(self.remedy_body, type=Remedy)
+
+    @property
+    def steps_under_it(self) -> models.QuerySet[StepSummary]:
+        since_approval = self.job.summaries.filter(sample__gte=self.first_sample)
+        return since_approval.filter(generation=self.generation or -1).order_by("sample")
 
     @property
     def stale_reason(self) -> str:
