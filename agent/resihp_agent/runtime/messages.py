@@ -27,7 +27,7 @@ class Round(NamedTuple):
 class Assignment(Struct):
     generation: int
     plan: Plan
-    command: int | None = None
+    command: int = 0  # none, for the launch plan
 
 
 class Welcome(Struct, tag=True):

@@ -38,14 +38,17 @@ class Plans:
         self._seen.add(command)
         self._offers.pop(command, None)
 
-    def adopt(self, assignment: Assignment) -> None:
-        if assignment.generation > self.approved.generation:
-            self.approved = assignment
-            self._offers = {
-                command: offer
-                for command, offer in self._offers.items()
-                if offer.generation > assignment.generation
-            }
+    def adopt(self, assignment: Assignment) -> bool:
+        """False if it is nothing new."""
+        if assignment.generation <= self.approved.generation:
+            return False
+        self.approved = assignment
+        self._offers = {
+            command: offer
+            for command, offer in self._offers.items()
+            if offer.generation > assignment.generation
+        }
+        return True
 
     def choose(self, present: Set[int]) -> Assignment | None:
         """The newest plan that has all its devices."""
