@@ -60,6 +60,15 @@ def job_name(path: str | os.PathLike[str]) -> str:
     return re.sub(suffixes, "", Path(path).name, count=1, flags=re.IGNORECASE)
 
 
+def check_plain(head: bytes) -> None:
+    """Raise ReadError if a file's first bytes show that it is not text."""
+    if head.startswith(tuple(_COMPRESSIONS)):
+        raise ReadError("a compressed file cannot be followed; use `resihp analyze`")
+    for signature, what in _UNREADABLE.items():
+        if re.match(signature, head, re.DOTALL):
+            raise ReadError(f"this is {what}")
+
+
 def _read(stream: IO[bytes], job: str, max_bytes: int | None) -> Iterator[Record]:
     splitter, reader = LineSplitter(), LogReader(as_name(job) or "log")
     size = 0
@@ -102,11 +111,9 @@ def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
 def _decompressed(stream: IO[bytes]) -> _Rewound:
     for _ in range(_MAX_COMPRESSIONS + 1):
         rewound = _Rewound(stream)
-        for signature, what in _UNREADABLE.items():
-            if re.match(signature, rewound.head, re.DOTALL):
-                raise ReadError(f"this is {what}")
         openers = [f for magic, f in _COMPRESSIONS.items() if rewound.head.startswith(magic)]
         if not openers:
+            check_plain(rewound.head)
             return rewound
         stream = openers[0](rewound)
     raise ReadError(f"the file is compressed more than {_MAX_COMPRESSIONS} times over")

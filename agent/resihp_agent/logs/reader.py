@@ -15,7 +15,6 @@ from resihp_agent.logs.json_rows import (
     flatten,
     parse_object,
 )
-from resihp_agent.logs.series import Position
 from resihp_agent.logs.table import Table
 from resihp_agent.logs.text_log import TextLog
 from resihp_agent.logs.traces import Trace, is_record
@@ -39,10 +38,10 @@ class Format(Protocol):
 class LogReader:
     """Every line goes to all formats until one finds a step in it, and from then on to that one."""
 
-    def __init__(self, job: str, after: Position | None = None) -> None:
-        self._job, self._after = job, after
+    def __init__(self, job: str) -> None:
+        self._job = job
         self._format: Format | None = None
-        self._text_log = TextLog(job, after)
+        self._text_log = TextLog(job)
         self._number = self._count = 0
         self._first_line = ""
         self._header: Delimited | None = None
@@ -97,7 +96,7 @@ class LogReader:
         row = parse_object(line)
         # A collector such as Docker wraps each line of a log in an object with a time.
         if row and "log" not in row and "log_history" not in row and has_timing([*flatten(row)]):
-            return JsonRows(Table(self._job, self._after))
+            return JsonRows(Table(self._job))
         return None
 
     def _starts_table(self, line: str) -> bool:
@@ -105,7 +104,7 @@ class LogReader:
             self._under_header.append((line, self._number))
             return True
         if header := find_header(line):
-            self._header = Delimited(header, Table(self._job, self._after))
+            self._header = Delimited(header, Table(self._job))
             self._under_header = []
         elif self._header:
             self._under_header.append((line, self._number))

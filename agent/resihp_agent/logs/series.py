@@ -1,7 +1,5 @@
 """Turns what a log says into step records: one for each step, in numbered attempts."""
 
-from typing import NamedTuple
-
 from resihp_agent.logs.events import BackgroundSave, Event, Layout, Pause, Sighting, Start
 from resihp_agent.logs.stopwatch import Sample, Stopwatch
 from resihp_agent.protocol.description import JobRecord
@@ -15,17 +13,12 @@ _MAX_PAUSED_IN_A_ROW = 2  # a pause in every sample is part of normal, and must 
 _MAX_STEP = 2**53
 
 
-class Position(NamedTuple):
-    attempt: int
-    step: int
-
-
 class Series:
-    """The steps of one rank of one job. `after` is where an earlier file of the job left off."""
+    """The steps of one rank of one job."""
 
-    def __init__(self, job: str, rank: int = 0, after: Position | None = None) -> None:
+    def __init__(self, job: str, rank: int = 0) -> None:
         self._job, self._rank = job, rank
-        self.attempt, self._step = after or (0, -1)
+        self.attempt, self._step = 0, -1
         self._layout: Layout | None = None
         self._pauses: set[str] = set()
         self._forget_attempt()

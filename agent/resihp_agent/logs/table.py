@@ -10,13 +10,15 @@ from resihp_agent.logs.columns import Column, Columns, Row, choose_columns
 from resihp_agent.logs.errors import ReadError, shown
 from resihp_agent.logs.events import Pause, Sighting, Start
 from resihp_agent.logs.headings import read_heading
-from resihp_agent.logs.series import Position, Series
+from resihp_agent.logs.series import Series
 from resihp_agent.logs.values import UNITS_S, as_name, parse_count
 from resihp_agent.protocol.limits import MAX_RANKS, MAX_SECONDS
 from resihp_agent.protocol.records import Record
 
 MAX_SERIES = 16_384  # pairs of job and rank
 _ROWS_TO_SETTLE = 64
+_FEWEST_ROWS = 8  # that will do for a file that is still being written
+_NO_TIME = {"", *UNITS_S}  # a row of units may stand under the header
 _SUMMARY = re.compile(r"(?i)(grand )?(total|sum|mean|average|avg|median|min|max)\b")
 _PARTS = ("data_wait_s", "checkpoint_s", "evaluation_s")
 T = TypeVar("T")
@@ -35,8 +37,8 @@ class _Track:
 
 
 class Table:
-    def __init__(self, job: str, after: Position | None) -> None:
-        self._job, self._after = job, after
+    def __init__(self, job: str) -> None:
+        self._job = job
         self.comma_is_decimal: bool | None = None
         self._columns: Columns | None = None
         self._held: list[tuple[Row, int, bool]] = []
@@ -47,7 +49,7 @@ class Table:
         """A row that is not `whole` may be half written, and is dropped if it does not parse."""
         if self._columns is None:
             self._held.append(({k: v for k, v in row.items() if read_heading(k)}, line, whole))
-            return self.settle() if len(self._held) >= _ROWS_TO_SETTLE else []
+            return self._choose() if len(self._held) >= _ROWS_TO_SETTLE else []
         try:
             return self._read(row, self._columns)
         except ReadError as error:
@@ -56,6 +58,9 @@ class Table:
             return []
 
     def settle(self) -> list[Record]:
+        return self._choose() if len(self._held) >= _FEWEST_ROWS else []
+
+    def _choose(self) -> list[Record]:
         """Choose the columns from the rows seen so far."""
         held, self._held = self._held, []
         if held:
@@ -65,7 +70,7 @@ class Table:
         return [record for entry in held for record in self.add(*entry)]
 
     def finish(self) -> list[Record]:
-        records = self.settle()
+        records = self._choose()
         if self._untimed_rows and self._tracks:
             logger.warning("Rows left out for having no step time: %d.", self._untimed_rows)
         return records + [r for track in self._tracks.values() for r in track.series.flush()]
@@ -91,11 +96,8 @@ class Table:
         if (job, rank) not in self._tracks:
             if rank >= MAX_RANKS or len(self._tracks) >= MAX_SERIES:
                 raise ReadError(f"a table holds at most {MAX_SERIES} ranks, below {MAX_RANKS}")
-            self._tracks[job, rank] = _Track(Series(job, rank, self._after))
+            self._tracks[job, rank] = _Track(Series(job, rank))
         return self._tracks[job, rank]
-
-
-_NO_TIME = {"", *UNITS_S}
 
 
 def _first_cell(row: Row) -> str:

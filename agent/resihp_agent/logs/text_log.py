@@ -10,16 +10,17 @@ from resihp_agent.logs.frameworks.megatron import Megatron
 from resihp_agent.logs.frameworks.nemo import Nemo
 from resihp_agent.logs.frameworks.plain import PlainLoop
 from resihp_agent.logs.frameworks.torchtitan import Torchtitan
-from resihp_agent.logs.series import Position, Series
+from resihp_agent.logs.series import Series
 from resihp_agent.protocol.records import Record
 
 MAX_PARSED_CHARS = 16_384
 _SIGHTINGS_TO_SETTLE = 200  # of a lesser source, before we stop waiting for a better one
+_FEWEST_SIGHTINGS = 8  # that will do for a file that is still being written
 _MAX_HELD = 10_000
 
 
 class TextLog:
-    def __init__(self, job: str, after: Position | None) -> None:
+    def __init__(self, job: str) -> None:
         parsers: list[Parser] = [
             Megatron(),
             Torchtitan(),
@@ -29,7 +30,7 @@ class TextLog:
             PlainLoop(),
         ]
         self._keywords = [(word, parser) for parser in parsers for word in parser.keywords]
-        self._series = Series(job, after=after)
+        self._series = Series(job)
         self._preference: int | None = None
         self._held: list[Event] = []
         self._sources: Counter[tuple[int, str]] = Counter()
@@ -47,6 +48,9 @@ class TextLog:
         return records
 
     def settle(self) -> list[Record]:
+        return self._choose() if self._sources.total() >= _FEWEST_SIGHTINGS else []
+
+    def _choose(self) -> list[Record]:
         """Choose among the sources seen so far."""
         if not self._sources:
             return []
@@ -57,7 +61,7 @@ class TextLog:
         return [record for event in kept for record in self._series.take(event)]
 
     def finish(self) -> list[Record]:
-        return self.settle() + self._series.flush()
+        return self._choose() + self._series.flush()
 
     def _hold(self, event: Event) -> list[Record]:
         if not self._sources and not isinstance(event, Sighting):
@@ -66,8 +70,8 @@ class TextLog:
         if isinstance(event, Sighting):
             self._sources[event.preference, event.source] += 1
             if event.preference == 0 or self._sources.total() >= _SIGHTINGS_TO_SETTLE:
-                return self.settle()
-        return self.settle() if len(self._held) >= _MAX_HELD else []
+                return self._choose()
+        return self._choose() if len(self._held) >= _MAX_HELD else []
 
     def _pass(self, event: Event) -> list[Record]:
         if isinstance(event, Sighting) and self._preference is not None:

@@ -1,0 +1,102 @@
+"""How the supervisors of a job agree, through a folder that all its nodes share.
+
+Launches are numbered files. A hard link creates one only if it does not exist, so the first writer
+decides, and every supervisor runs whatever the highest number says. It needs no command for that.
+"""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from resihp_agent.atomic import write_atomically
+from resihp_agent.protocol.commands import Restart
+
+ALIVE_S = 60.0
+T = TypeVar("T")
+
+
+class Launch(Struct, kw_only=True, frozen=True):
+    version: int = 1
+    number: int
+    nodes: tuple[str, ...]  # in order of node rank
+    shunned: tuple[str, ...] = ()  # excluded now or earlier
+    restart: Restart | None = None  # None runs the command as it was given
+
+    @property
+    def generation(self) -> int:
+        return self.restart.generation if self.restart else 0
+
+
+class NodeReport(Struct, kw_only=True, frozen=True):
+    launch: int
+    running: bool = False
+    status: int | None = None  # of a launcher that has exited
+
+
+class SaveRequest(Struct, kw_only=True, frozen=True):
+    """Every node signals its workers once. The job may exit after that without being finished."""
+
+    launch: int
+    command: int
+    driver: str
+    open: bool = True
+
+
+class Agreement:
+    def __init__(self, folder: Path, node: str) -> None:
+        self._folder, self._node = folder, node
+        self._latest: Launch | None = None
+
+    def latest(self) -> Launch | None:
+        while later := self._read(
+            f"launch-{self._latest.number + 1 if self._latest else 0}", Launch
+        ):
+            self._latest = later
+        return self._latest
+
+    def publish(self, launch: Launch) -> bool:
+        return self._write(f"launch-{launch.number}", launch, replace=False)
+
+    def claim(self, command: Restart) -> bool:
+        """Whether this node is the one to carry out the command."""
+        name = f"claim-{command.id}-{command.attempt}-{command.generation}"
+        return self._write(name, self._node, replace=False)
+
+    def ask_to_save(self, request: SaveRequest) -> None:
+        self._write("save", request)
+
+    def save_request(self, launch: Launch) -> SaveRequest | None:
+        request = self._read("save", SaveRequest)
+        return request if request and request.launch == launch.number else None
+
+    def report(self, report: NodeReport) -> None:
+        self._write(f"node-{self._node}", report)
+
+    def report_of(self, node: str, launch: Launch) -> NodeReport | None:
+        report = self._read(f"node-{node}", NodeReport)
+        return report if report and report.launch == launch.number else None
+
+    def is_alive(self, node: str) -> bool:
+        """By the file system's clock, so the nodes' own clocks need not agree."""
+        try:
+            own, theirs = (self._path(f"node-{n}").stat().st_mtime for n in (self._node, node))
+        except FileNotFoundError:
+            return False
+        return own - theirs < ALIVE_S
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{name}.json"
+
+    def _write(self, name: str, content: object, replace: bool = True) -> bool:
+        return write_atomically(self._path(name), msgspec.json.encode(content), replace)
+
+    def _read(self, name: str, kind: type[T]) -> T | None:
+        path = self._path(name)
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=kind)
+        except FileNotFoundError:
+            return None
+        except msgspec.DecodeError as error:
+            raise OSError(f"{path} is damaged: {error}") from None

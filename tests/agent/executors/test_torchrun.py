@@ -1,0 +1,130 @@
+"""Real supervisors, daemons and sockets, around a job that starts at once."""
+
+import pytest
+
+from resihp_agent.protocol.commands import Withdraw
+from resihp_agent.protocol.records import CommandResult
+from tests.support import counting_job
+from tests.support.agent import Node, ScriptedServer, eventually, short_directory
+from tests.support.restarts import COUNTING_JOB, is_running, launches, outcome, restart
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder, self.server, self.supervisors = folder, ScriptedServer(), {}
+
+    def start(self, *options, nodes="a", spares="", cut_off=()):
+        for name in nodes + spares:
+            token = {"token": "refused"} if name in cut_off else {}
+            self.supervisors[name] = Node(self.folder, self.server.url, name=name, **token).start(
+                *("-m", "resihp_agent.cli", "supervise", "torchrun", "--job", "job"),
+                *("--nodes", ",".join(nodes), "--spares", ",".join(spares)),
+                *("--state-dir", self.folder / "state", "--ranks-per-node", 1),
+                *("--checkpoint-dir", self.folder / "checkpoints", "--save-signal", "USR1"),
+                *("--settle-s", 0, *options, "--", *COUNTING_JOB, self.folder),
+            )
+        for name in nodes + spares:
+            eventually((self.folder / f"state/node-{name}.json").exists)
+        heard = set(nodes + spares) - set(cut_off)
+        eventually(lambda: sum(bool(beat.jobs) for beat in self.server.heartbeats) >= len(heard))
+        return launches(self.folder, len(nodes))
+
+    def apply(self, **changes):
+        self.server.command(restart(**changes))
+        return outcome(self.server, changes.get("id", 7))
+
+    def stop(self):
+        for supervisor in self.supervisors.values():
+            supervisor.terminate()
+        for supervisor in self.supervisors.values():
+            supervisor.wait(60)
+
+
+@pytest.fixture
+def cluster():
+    with short_directory() as folder:
+        cluster = Cluster(folder)
+        yield cluster
+        cluster.stop()
+        cluster.server.stop()
+
+
+def test_a_spare_replaces_the_bad_node_although_neither_gets_the_command(cluster):
+    cluster.start(nodes="ab", spares="c", cut_off="ac")
+    result = cluster.apply(dp=2, exclude_nodes=("a",))
+    assert (result.status, result.node) == ("applied", "b")
+    second = launches(cluster.folder, 4)[2:]
+    assert {(x["RESIHP_NODE"], x["PET_NODE_RANK"]) for x in second} == {("b", "0"), ("c", "1")}
+    agreed = ("PET_NNODES", "PET_MASTER_ADDR", "RESIHP_ATTEMPT", "RESIHP_GENERATION", "RESIHP_DP")
+    assert {tuple(x[name] for name in agreed) for x in second} == {("2", "b", "1", "1", "2")}
+
+    cluster.server.command(restart(dp=2, exclude_nodes=("a",)))  # as after a reconnect
+    (cluster.folder / "finish").touch()
+    assert [supervisor.wait(60) for supervisor in cluster.supervisors.values()] == [0, 0, 0]
+    assert len(launches(cluster.folder)) == 4
+
+
+def test_refusals_and_a_dry_run_leave_the_job_alone(cluster):
+    (first,) = cluster.start("--dry-run")
+    for number, (changes, words) in enumerate(
+        [
+            ({}, "Dry run, so nothing was done. It would wait for a new checkpoint"),
+            ({"exclude_nodes": ("a; reboot",)}, "not one of this job's nodes"),
+            ({"dp": 2}, "needs 2 nodes, and 1 are left"),
+        ]
+    ):
+        result = cluster.apply(id=number, **changes)
+        assert result.status == "failed" and words in result.detail
+    assert is_running(first) and not (cluster.folder / "checkpoints").exists()
+
+
+def test_without_a_checkpoint_the_job_is_left_running_and_survives_a_late_exit(cluster):
+    (cluster.folder / "deaf").touch()
+    (first,) = cluster.start("--checkpoint-timeout-s", 1)
+    result = cluster.apply()
+    assert result.status == "failed"
+    assert "No new checkpoint appeared" in result.detail and "left running" in result.detail
+    assert is_running(first)
+
+    (cluster.folder / "deaf").unlink()
+    second = launches(cluster.folder, 2)[1]
+    assert (second["RESIHP_ATTEMPT"], second["RESIHP_GENERATION"]) == ("1", "0")
+
+
+def test_a_withdrawal_ends_the_wait(cluster):
+    (cluster.folder / "deaf").touch()
+    (first,) = cluster.start()
+    cluster.server.command(restart())
+    eventually(lambda: cluster.server.of_type(CommandResult))
+    cluster.server.command(Withdraw(id=8, job="job", attempt=0, generation=1, target=7))
+    assert "withdrew" in outcome(cluster.server).detail and is_running(first)
+
+
+def test_a_layout_that_fails_gives_way_to_the_earlier_one(cluster):
+    (cluster.folder / "breaks-at-1").touch()
+    cluster.start("--settle-s", 60, "--megatron")
+    result = cluster.apply()
+    assert result.status == "failed" and "exited with status 3" in result.detail
+    _, broken, restored = launches(cluster.folder, 3)
+    assert "--tensor-model-parallel-size" in broken["argv"]
+    assert restored["argv"] == ["--load", str(cluster.folder / "checkpoints")]
+    assert (restored["RESIHP_ATTEMPT"], restored["RESIHP_GENERATION"]) == ("2", "0")
+
+
+def test_a_dead_job_resumes_from_its_last_checkpoint_only_if_it_has_one(cluster):
+    (cluster.folder / "breaks-at-0").touch()
+    cluster.start()
+    assert "no complete checkpoint" in cluster.apply(id=1, checkpoint=False).detail
+    counting_job.save(cluster.folder)
+    assert cluster.apply(id=2, checkpoint=False).status == "applied"
+    assert launches(cluster.folder, 2)[1]["RESIHP_ATTEMPT"] == "1"
+    assert "relaunched since" in cluster.apply(id=3, generation=2).detail
+
+
+def test_stopping_takes_the_job_down_and_the_next_run_is_a_new_attempt(cluster):
+    (first,) = cluster.start()
+    cluster.stop()
+    assert not is_running(first)
+    (cluster.folder / "breaks-at-1").touch()
+    cluster.start("--hold-s", 0)
+    assert cluster.supervisors["a"].wait(60) == 3
