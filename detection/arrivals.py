@@ -15,9 +15,9 @@ COMMIT_DELAY = timedelta(seconds=2)  # a record is stamped before it is committe
 
 
 class Arrivals:
-    def __init__(self, job: Job, health: JobHealth) -> None:
+    def __init__(self, job: Job, health: JobHealth, now: datetime) -> None:
         self._roster = Roster()
-        self._checked_at: datetime | None = None
+        self._checked_at = now
         if health.attempt is not None and health.step is not None:
             last = job.step_rows.filter(attempt=health.attempt, step=health.step).first()
             ranks = _arrival(last).ranks if last else 0
@@ -61,7 +61,7 @@ class Arrivals:
         return [row for row in rows if row.attempt == rows[0].attempt]
 
     def _look_for_late_records(self, job: Job, now: datetime) -> None:
-        last, since = self._roster.last, self._checked_at or now - LATE_CHECK
+        last, since = self._roster.last, self._checked_at
         if last is None or now - since < LATE_CHECK:
             return
         self._checked_at = now

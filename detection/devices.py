@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from django.db.models import Q
 from django.utils import timezone
 
 from cluster.models import Job
 from detection.core.liveness import STOPPAGES
 from detection.core.validation import suspects
 from detection.core.verdicts import IncidentKind
-from detection.models import IncidentRow, JobHealth
+from detection.incidents import unsettled
+from detection.models import JobHealth
 
 
 class Condition(NamedTuple):
@@ -21,15 +21,14 @@ class Condition(NamedTuple):
 
 def conditions(job: Job) -> dict[int, Condition]:
     """Every rank that is dead or slow, and those excluded that have not been seen to recover."""
-    rows = IncidentRow.objects.filter(
-        Q(closed_at=None) | Q(excluded_ranks__isnull=False),
-        job=job,
+    rows = unsettled(job).filter(
+        last_attempt__gte=job.attempt,
         kind__in=("slow_device", *STOPPAGES),
         confirmed=True,
         false_alarm=False,
     )
     found: dict[int, Condition] = {}
-    for row in rows.order_by("pk"):
+    for row in rows:
         incident = row.incident
         speed = 0.0 if row.kind in STOPPAGES else 1 / max(incident.slowdown or 1, 1)
         recovering = incident.recovering and row.closed_at is None

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from cluster.commands import commanded_plan
 from cluster.core.step_table import StepTable, build_table
@@ -51,7 +52,7 @@ class Feed:
         self._job = job
         self._settings: Settings | None = None
         self._generation: tuple[int, int] | None = None  # with its attempt
-        self.saved_samples = 0
+        self.first_sample = self.saved_samples = health.samples
         self._detector: Detector | None = None
         if snapshot := DetectorSnapshot.objects.filter(job=job).first():
             self._resume(snapshot, health)
@@ -79,15 +80,18 @@ class Feed:
         if switched and (plan := commanded_plan(self._job, table.generation)):
             self.detector.adopt(table.generation, plan)
         self._generation = generation
-        return self.detector.judge(table)
+        verdict = self.detector.judge(table)
+        # A detector that starts afresh would give out its predecessor's keys again.
+        keyed = [replace(i, key=f"{self.first_sample}:{i.key}") for i in verdict.incidents]
+        return replace(verdict, incidents=keyed) if keyed else verdict
 
     def _resume(self, snapshot: DetectorSnapshot, health: JobHealth) -> None:
         try:
             self._detector = Detector.restore(bytes(snapshot.body))
-        except Exception:
+        except ValueError:
             logger.exception("Job %d calibrates anew: its snapshot is unreadable", self._job.pk)
             return
-        self.saved_samples = snapshot.samples
+        self.first_sample, self.saved_samples = snapshot.first_sample, snapshot.samples
         self._generation = (snapshot.attempt, snapshot.generation)
         since = self._job.summaries.filter(sample__range=(snapshot.samples, health.samples - 1))
         judged = since.filter(parts__gt=0).order_by("sample")

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from cluster import changes
 from cluster.models import Job, Node
@@ -32,6 +32,7 @@ def store(job: Job, incident: Incident, now: datetime, **columns: Any) -> Incide
     if row:
         update(row, **columns)
     else:
+        columns.setdefault("last_attempt", incident.attempt)
         row = job.incidents.create(key=incident.key, opened_at=now, **columns)
         changes.announce(job.pk)
     if incident.nodes != known_nodes:
@@ -63,35 +64,38 @@ def readmit(row: IncidentRow, ranks: Sequence[int], recovered_at: datetime | Non
         update(row, excluded_ranks=remaining, recovered_at=None if remaining else recovered_at)
 
 
+def unsettled(job: Job) -> QuerySet[IncidentRow]:
+    """Those that are open, or have ranks excluded."""
+    return job.incidents.filter(Q(closed_at=None) | Q(excluded_ranks__isnull=False)).order_by("pk")
+
+
 def store_verdicts(
-    job: Job, found: dict[str, Incident], profile: Profile | None, now: datetime
+    job: Job, attempt: int, found: dict[str, Incident], profile: Profile | None, now: datetime
 ) -> None:
     """Make the rows agree with what the detector has just said, by key."""
-    adapted = profile is not None and profile.generation > 0 and profile.attempt == job.attempt
-    groups = profile.groups if profile and adapted else []
+    groups = profile.groups if profile and profile.generation > 0 else []
     working = {rank for group in groups if group.micro_batches for rank in group.ranks}
     for incident in found.values():
         if incident.end_step is None:
-            store(job, incident, now, closed_at=None, resolution="")
+            store(job, incident, now, last_attempt=attempt, closed_at=None, resolution="")
             continue
         row = store(job, incident, now)
-        left_out = []
-        if incident.kind == "slow_device" and working and incident.attempt == job.attempt:
-            left_out = [rank for rank in suspects(row.incident) if rank not in working]
         if row.closed_at is None:
-            close(row, now, _why_ended(job, incident, left_out), left_out)
+            _close_judged(row, row.last_attempt < attempt, working, now)
 
-    earlier = job.incidents.filter(Q(closed_at=None) | Q(excluded_ranks__isnull=False))
-    for row in earlier.filter(stoppage_body__isnull=True).exclude(key__in=found):
+    for row in unsettled(job).filter(stoppage_body__isnull=True).exclude(key__in=found):
         if row.excluded_ranks:
             readmit(row, [rank for rank in row.excluded_ranks if rank in working], None)
         else:
             close(row, now, "The detector has started afresh.")
 
 
-def _why_ended(job: Job, incident: Incident, left_out: list[int]) -> str:
-    if left_out:
-        return f"The job goes on without {name_some('rank', left_out)}."
-    if incident.attempt < job.attempt:
-        return "It is over, and the job has been restarted."
-    return f"The job has been healthy since step {incident.end_step}."
+def _close_judged(row: IncidentRow, restarted: bool, working: set[int], now: datetime) -> None:
+    incident = row.incident
+    left_out = [rank for rank in suspects(incident) if rank not in working]
+    if restarted:
+        close(row, now, "The job has been restarted.")
+    elif working and left_out and incident.kind == "slow_device":
+        close(row, now, f"The job goes on without {name_some('rank', left_out)}.", left_out)
+    else:
+        close(row, now, f"The job has been healthy since step {incident.end_step}.")

@@ -47,7 +47,7 @@ class _Slice:
 class Judge:
     def __init__(self, job: Job, health: JobHealth, now: datetime) -> None:
         self.samples = health.samples
-        self.arrivals = Arrivals(job, health)
+        self.arrivals = Arrivals(job, health, now)
         self._feed: Feed | None = None
         self._saved_at = now
         self._last: StepSummary | None = None
@@ -127,8 +127,8 @@ class Judge:
             if not JobHealth.objects.filter(job=job, samples=first.sample).update(**columns):
                 raise Overtaken
             StepSummary.objects.bulk_create(piece.summaries)
-            if not piece.failure:
-                incidents.store_verdicts(job, piece.incidents, profile, now)
+            if any(summary.parts for summary in piece.summaries):
+                incidents.store_verdicts(job, last.attempt, piece.incidents, profile, now)
             changes.announce(job.pk)
         if first.sample // rollups.BATCH != (last.sample + 1) // rollups.BATCH:
             rollups.roll_up(job)
@@ -165,6 +165,7 @@ class Judge:
         last = self._last
         snapshot = DetectorSnapshot(
             job=job,
+            first_sample=feed.first_sample,
             samples=self.samples,
             attempt=last.attempt if last else -1,
             step=last.step if last else -1,

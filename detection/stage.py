@@ -2,26 +2,28 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from django.db import DatabaseError
-from django.db.models import Q
 
 from cluster import changes
 from cluster.models import Job
 from detection import incidents, probing
 from detection.heartbeats import FORGOTTEN_AFTER
 from detection.judging import Judge, Overtaken
-from detection.models import IncidentRow, JobHealth
+from detection.models import JobHealth
 from detection.watching import Watcher
+
+RETRY_AFTER = timedelta(seconds=15)  # a job that keeps failing must not take the others' time
 
 
 @dataclass
 class _Tracker:
     """What is kept in memory of a job. All of it can be rebuilt from the database."""
 
-    judge: Judge
     watcher: Watcher
+    judge: Judge | None = None
+    failed_at: datetime | None = None
 
 
 _trackers: dict[int, _Tracker] = {}
@@ -29,18 +31,20 @@ _trackers: dict[int, _Tracker] = {}
 
 def advance(job: Job, now: datetime, listening_since: datetime) -> bool:
     """Work on the job for a fraction of a second. Returns whether it has a backlog."""
+    health, _ = JobHealth.objects.defer("profile_body", "findings_body").get_or_create(job=job)
+    tracker = _trackers.get(job.pk) or _trackers.setdefault(job.pk, _Tracker(Watcher(health)))
     try:
-        return _advance(job, now, listening_since)
+        return _advance(job, health, tracker, now, listening_since)
     except Overtaken:
-        forget(job.pk)
+        tracker.judge = None
         return True
-    except Exception as error:
+    except DatabaseError:
         forget(job.pk)
+        raise
+    except Exception as error:
+        tracker.judge, tracker.failed_at = None, now
         with suppress(DatabaseError):
-            reason = f"Detection failed: {error!r:.300}"
-            JobHealth.objects.filter(job=job).update(
-                state="not_measuring", state_reason=reason, overruled=True
-            )
+            _overrule(job, "not_measuring", f"Detection failed: {error!r:.300}")
         raise
 
 
@@ -48,41 +52,39 @@ def forget(job_id: int) -> None:
     _trackers.pop(job_id, None)
 
 
-def _advance(job: Job, now: datetime, listening_since: datetime) -> bool:
-    health, _ = JobHealth.objects.defer("profile_body", "findings_body").get_or_create(job=job)
-    tracker = _trackers.get(job.pk)
-    if tracker is None or tracker.judge.samples != health.samples:
-        tracker = _trackers[job.pk] = _Tracker(Judge(job, health, now), Watcher(health))
-    judge, watcher = tracker.judge, tracker.watcher
-
-    rows = _unsettled(job)
-    stoppages = [row for row in rows if row.stoppage_body]
-    watcher.advance(job, health, stoppages, now, listening_since)
-    behind = judge.advance(job, health, now, listening_since, watcher.attendance)
-    judged = judge.samples != health.samples
+def _advance(
+    job: Job, health: JobHealth, tracker: _Tracker, now: datetime, listening_since: datetime
+) -> bool:
+    watcher, rows = tracker.watcher, list(incidents.unsettled(job))
+    watcher.advance(job, health, [row for row in rows if row.stoppage_body], now, listening_since)
+    if tracker.failed_at and now < tracker.failed_at + RETRY_AFTER:
+        return False
+    if tracker.judge is None or tracker.judge.samples != health.samples:
+        tracker.judge = Judge(job, health, now)
+    behind = tracker.judge.advance(job, health, now, listening_since, watcher.attendance)
+    judged = tracker.judge.samples != health.samples
     if judged:
-        health.refresh_from_db(fields=["state", "state_reason", "observed_s", "overruled"])
+        health.refresh_from_db(fields=["state", "state_reason", "overruled", "observed_s"])
     _show_trouble(job, health, watcher.trouble)
-
-    scene = watcher.scene
-    over = None if judge.arrivals.pending else _why_over(job, bool(scene and scene.views), now)
-    for row in _unsettled(job) if rows or judged or watcher.trouble else ():
-        if row.closed_at and (over or row.body["attempt"] < job.attempt):
-            incidents.update(row, excluded_ranks=None)
-        elif over:
-            incidents.close(row, now, over)
-        elif scene and scene.views:
-            probing.advance(job, health, row, scene, now)
+    if rows or judged or watcher.trouble:
+        _tend(job, health, watcher, tracker.judge.arrivals.pending, now)
     return behind
 
 
-def _unsettled(job: Job) -> list[IncidentRow]:
-    return list(job.incidents.filter(Q(closed_at=None) | Q(excluded_ranks__isnull=False)))
+def _tend(job: Job, health: JobHealth, watcher: Watcher, pending: bool, now: datetime) -> None:
+    """Probe for the incidents of a running job, and close those of one that is over."""
+    scene = watcher.scene if watcher.scene and watcher.scene.views else None
+    over = None if scene or pending else _why_over(job, now)
+    for row in incidents.unsettled(job):
+        if row.closed_at and (over or row.last_attempt < job.attempt):
+            incidents.update(row, excluded_ranks=None)
+        elif over:
+            incidents.close(row, now, over)
+        elif scene and row.last_attempt >= job.attempt:
+            probing.advance(job, health, row, scene, now)
 
 
-def _why_over(job: Job, beating: bool, now: datetime) -> str | None:
-    if beating:
-        return None
+def _why_over(job: Job, now: datetime) -> str | None:
     if job.ended_at:
         return "The job has ended."
     quiet = now - (job.last_record_at or job.created_at) > FORGOTTEN_AFTER
@@ -92,14 +94,15 @@ def _why_over(job: Job, beating: bool, now: datetime) -> str | None:
 def _show_trouble(job: Job, health: JobHealth, trouble: tuple[str, str] | None) -> None:
     """Heartbeats overrule the last verdict, which is restored when they have nothing to say."""
     if trouble and trouble != (health.state, health.state_reason):
-        state, reason = trouble
-        throughput = 0.0 if state == "degraded" else None
+        _overrule(job, *trouble)
     elif not trouble and health.overruled:
         last = job.summaries.order_by("-sample").values_list("state", flat=True).first()
-        state, reason, throughput = last or "calibrating", "", None
-    else:
-        return
+        _overrule(job, last or "calibrating", "", overruled=False)
+
+
+def _overrule(job: Job, state: str, reason: str, overruled: bool = True) -> None:
+    stopped = overruled and state == "degraded"
     JobHealth.objects.filter(job=job).update(
-        state=state, state_reason=reason, throughput=throughput, overruled=bool(trouble)
+        state=state, state_reason=reason, throughput=0.0 if stopped else None, overruled=overruled
     )
     changes.announce(job.pk)

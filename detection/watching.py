@@ -2,7 +2,6 @@
 
 from datetime import datetime, timedelta
 
-import msgspec
 from django.db import transaction
 from django.db.models import F
 
@@ -54,7 +53,7 @@ class Watcher:
         self.heartbeats.refresh(job, now)
         rows = [row for row in rows if not self._outlived(job, row, now)]
         open_row = next((row for row in rows if row.closed_at is None), None)
-        known = msgspec.convert(open_row.stoppage_body, Stoppage) if open_row else None
+        known = open_row.stoppage if open_row else None
         ended = job.ended_at is not None and job.attempt == self.heartbeats.attempt
         scene = self.scene = Scene(
             views=[] if ended else self.heartbeats.views,
@@ -76,11 +75,10 @@ class Watcher:
         self._take_attendance(job, health, scene, known)
 
     def _outlived(self, job: Job, row: IncidentRow, now: datetime) -> bool:
-        if row.body["attempt"] == self.heartbeats.attempt:
+        if row.last_attempt == self.heartbeats.attempt:
             return False
         if row.closed_at is None:
-            known = msgspec.convert(row.stoppage_body, Stoppage)
-            self._close(job, row, known, liveness.Ending("The job has been restarted."), now)
+            self._close(job, row, row.stoppage, liveness.Ending("The job has been restarted."), now)
         else:
             incidents.update(row, excluded_ranks=None)
         return True
@@ -138,7 +136,7 @@ class Watcher:
         incident = Incident(
             key=row.key if row else f"stop:{now.timestamp():.3f}",
             kind=stoppage.kind,
-            attempt=row.body["attempt"] if row else self.heartbeats.attempt,
+            attempt=row.last_attempt if row else self.heartbeats.attempt,
             ranks=sorted(stoppage.places),
             nodes=sorted(set(stoppage.places.values())),
             onset_step=step,

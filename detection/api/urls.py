@@ -1,6 +1,7 @@
 from django.urls import path
 from rest_framework.routers import SimpleRouter
 
+from detection.api.analyses import AnalysesView
 from detection.api.incidents import IncidentViewSet
 from detection.api.jobs import JobViewSet
 from detection.api.offenders import OffendersView
@@ -9,4 +10,8 @@ router = SimpleRouter()
 router.register("incidents", IncidentViewSet, "api-incident")
 router.register("jobs", JobViewSet, "api-job")
 
-urlpatterns = [path("offenders/", OffendersView.as_view()), *router.urls]
+urlpatterns = [
+    path("analyses/", AnalysesView.as_view()),
+    path("offenders/", OffendersView.as_view()),
+    *router.urls,
+]

@@ -43,6 +43,7 @@ class DetectorSnapshot(models.Model):
     """The detector after `samples` steps. Replaying the later ones brings it up to date."""
 
     job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="snapshot")
+    first_sample = models.BigIntegerField(default=0)  # above 0 if it had to start afresh
     samples = models.BigIntegerField()
     attempt = models.IntegerField()  # with `step`, the last one that it has seen
     step = models.BigIntegerField()

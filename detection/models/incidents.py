@@ -3,6 +3,7 @@ from django.db import models
 from django.utils import timezone
 
 from cluster.models import Job, Node
+from detection.core.liveness import Stoppage
 from detection.core.validation import Validation
 from detection.core.verdicts import Incident
 
@@ -13,6 +14,7 @@ class IncidentRow(models.Model):
     kind = models.CharField(max_length=16)
     body = models.JSONField()  # the detector's Incident, evidence included
     nodes = models.ManyToManyField(Node, related_name="incidents")
+    last_attempt = models.IntegerField(default=0)  # in which it was seen; ranks are that attempt's
     lost_gpu_hours = models.FloatField(default=0)
     opened_at = models.DateTimeField(default=timezone.now)
     closed_at = models.DateTimeField(null=True, db_index=True)
@@ -35,6 +37,10 @@ class IncidentRow(models.Model):
     @property
     def incident(self) -> Incident:
         return msgspec.convert(self.body, Incident)
+
+    @property
+    def stoppage(self) -> Stoppage:
+        return msgspec.convert(self.stoppage_body, Stoppage, str_keys=True)
 
     @property
     def validation(self) -> Validation:
