@@ -2,12 +2,12 @@
 
 import argparse
 import asyncio
-import os
 import signal
 import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ from resihp_agent.daemon.command import add_daemon_arguments, settings_from
 from resihp_agent.dispatch import UsageError
 from resihp_agent.runtime.events import Event
 from resihp_agent.runtime.options import add_training_arguments, read_settings
-from resihp_agent.runtime.placement import find_nodes
+from resihp_agent.runtime.placement import find_nodes, usable_cores
 from resihp_agent.runtime.settings import Settings, read_shares
 
 if TYPE_CHECKING:
@@ -48,16 +48,16 @@ def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments, nodes)
     _check_pace_file(arguments.pace_file, settings)
     daemon = Daemon(settings_from(arguments)) if arguments.server else None
-    _start_fork_server()
     with ExitStack() as stack:
         scratch_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="resihp-")))
         setup = msgspec.structs.replace(
             set_up_node(settings, index, scratch_dir),
-            threads=arguments.threads or max(1, (os.cpu_count() or 1) // arguments.devices),
+            threads=arguments.threads or max(1, usable_cores() // arguments.devices),
             restarts=arguments.restarts,
             pace_file=arguments.pace_file,
             socket=Path(arguments.socket),
         )
+        stack.enter_context(_fork_server())
         if daemon:
             stack.enter_context(daemon.running())
         asyncio.run(_run_until_done(Node(settings, setup, announce)))
@@ -74,11 +74,17 @@ def _check_pace_file(path: Path | None, settings: Settings) -> None:
             raise UsageError(f"{path} must have a share for each of {settings.world_size} ranks")
 
 
-def _start_fork_server() -> None:
-    """Slurm signals every process of a job. This one must live on to tell how the ranks end."""
+@contextmanager
+def _fork_server() -> Iterator[None]:
+    # Slurm signals every process of a job. This one must live on, to tell how the ranks end.
     previous = signal.signal(signal.SIGTERM, signal.SIG_IGN)
     forkserver.ensure_running()
     signal.signal(signal.SIGTERM, previous)
+    try:
+        yield
+    finally:  # or both helpers would outlive this command for a moment, as orphans
+        forkserver._forkserver._stop()  # type: ignore[attr-defined]
+        resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
 
 
 async def _run_until_done(node: "Node") -> None:

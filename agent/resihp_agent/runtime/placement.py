@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from urllib.parse import urlsplit
 
 from resihp_agent.dispatch import UsageError
@@ -52,3 +53,8 @@ def _parse_address(text: str) -> Address:
 def _free_loopback_address() -> Address:
     with Address("127.0.0.1", 0).listen() as listener:
         return Address(*listener.getsockname())
+
+
+def usable_cores() -> int:
+    """Slurm and containers often allow fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
