@@ -1,6 +1,9 @@
+import msgspec
 import pytest
 
+from resihp_agent import local
 from resihp_agent.link import RankLink
+from resihp_agent.protocol.records import Record
 from tests.support.agent import Node, ScriptedServer, short_directory
 
 
@@ -39,3 +42,20 @@ def open_link(node):
     yield make
     for link in links:
         link.close()
+
+
+@pytest.fixture
+def sent(node, monkeypatch):
+    """What recorders hand to their links, checked against the protocol's limits."""
+    records = []
+
+    def send(_link, record):
+        built = record() if callable(record) else record
+        records.append(msgspec.msgpack.decode(local.encode(built), type=Record))
+
+    def warn(_link, text):
+        records.append(text)
+
+    monkeypatch.setattr(RankLink, "send", send)
+    monkeypatch.setattr(RankLink, "warn", warn)
+    return records

@@ -1,6 +1,7 @@
 """A scripted server and other parts for testing the node side."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -119,6 +120,60 @@ class ScriptedServer:
             self._connections.discard(connection)
 
 
+class Cable:
+    """Carries a node's TCP traffic to a port on this machine, and can delay or cut it."""
+
+    def __init__(self, port):
+        self._port, self._ends = port, []
+        self._plugged_in, self._answers_flow = True, threading.Event()
+        self._answers_flow.set()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def hold_answers(self):
+        self._answers_flow.clear()
+
+    def cut(self):
+        self._plugged_in = False
+        while self._ends:
+            _hang_up(self._ends.pop())
+
+    def heal(self):
+        self._plugged_in = True
+        self._answers_flow.set()
+
+    def close(self):
+        _hang_up(self._listener)
+        self.heal()
+        self.cut()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near = self._listener.accept()[0]
+                far = socket.socket()
+                self._ends += [near, far]
+                if not self._plugged_in or far.connect_ex(("127.0.0.1", self._port)):
+                    _hang_up(near)
+                    continue
+                for direction in [(near, far, None), (far, near, self._answers_flow)]:
+                    threading.Thread(target=self._carry, args=direction, daemon=True).start()
+
+    def _carry(self, source, target, gate):
+        with suppress(OSError):
+            while data := source.recv(2**16):
+                if gate:
+                    gate.wait()
+                target.sendall(data)
+        _hang_up(target)
+
+
+def _hang_up(connection):
+    with suppress(OSError), connection:
+        connection.shutdown(socket.SHUT_RDWR)
+
+
 @contextmanager
 def short_directory():
     """The path of a Unix socket holds about 100 characters, which pytest's folders can exceed."""
@@ -166,4 +221,8 @@ class Node:
     def stop_processes(self):
         for process in self._processes:
             with process:
+                process.terminate()  # first, so that a launcher takes its workers with it
+                process.send_signal(signal.SIGCONT)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(40 if "torch.distributed.run" in process.args else 0)
                 process.kill()

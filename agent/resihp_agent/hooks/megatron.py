@@ -77,6 +77,7 @@ class _ScheduleWatcher:
         self.link = self.recorder.link
         self._chunks: list[torch.nn.Module] = []
         self._neighbours: dict[int, int] = {}
+        self._evaluating = False
 
     @contained
     def watch(self, chunk: torch.nn.Module) -> None:
@@ -94,7 +95,10 @@ class _ScheduleWatcher:
     @contained
     def on_timer(self, name: str, started: bool) -> None:
         recorder = self.recorder
-        if not self._chunks[0].training:
+        if name == SCHEDULE_TIMER and started:
+            self._evaluating = not (self._chunks[0].training and torch.is_grad_enabled())
+        if self._evaluating:
+            self._evaluating = name != SCHEDULE_TIMER or started
             recorder.enter("evaluation")
         elif name == SCHEDULE_TIMER:
             recorder.step_number = _iteration(default=recorder.step_number)
@@ -176,8 +180,17 @@ def _describe_restart() -> RestartDescription | None:
         version=getattr(sys.modules["megatron.core"], "__version__", None),
         global_batch=args.global_batch_size,
         micro_batch_size=args.micro_batch_size,
+        reshardable=_saves_reshardable(args),
         flags=tuple(word.partition("=")[0] for word in sys.argv if word.startswith("--")),
     )
+
+
+def _saves_reshardable(args: Any) -> bool:
+    """By default, the distributed optimizer's state loads only under the same TP and PP."""
+    if getattr(args, "ckpt_format", None) != "torch_dist":
+        return False
+    sharded = getattr(args, "use_distributed_optimizer", False)
+    return not sharded or bool(getattr(args, "dist_ckpt_optim_fully_reshardable", False))
 
 
 def _iteration(default: int) -> int:

@@ -19,10 +19,11 @@ class Ballot:
     def __init__(self) -> None:
         self._open: dict[int, Rebalance] = {}
         self._withdrawn: set[int] = set()
+        self._last_chosen = NO_VOTE
 
     def hear(self, commands: Iterable[Command]) -> None:
         for command in commands:
-            if isinstance(command, Rebalance):
+            if isinstance(command, Rebalance) and command.id > self._last_chosen:
                 self._open[command.id] = command
             elif isinstance(command, Withdraw):
                 self._withdrawn.add(command.target)
@@ -35,7 +36,7 @@ class Ballot:
         """The command for which every rank voted, if there is one. Older ones lapse with it."""
         if lowest != highest or lowest == NO_VOTE:
             return None
-        chosen = self._open[lowest]
+        chosen, self._last_chosen = self._open[lowest], lowest
         self._open = {key: command for key, command in self._open.items() if key > lowest}
         return chosen
 

@@ -1,0 +1,123 @@
+"""The example job under torchrun, on two nodes with a daemon each, against a real server."""
+
+import json
+import signal
+import statistics
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from subprocess import PIPE
+
+import pytest
+
+from tests.support.agent import Cable, Node, short_directory
+from tests.support.server import free_port, wait_for
+from tests.support.services import require
+
+EXAMPLE = [Path(__file__).parents[2] / "examples/data_parallel.py", "--micro-batches=9"]
+RANKS_PER_NODE, SLOW_RANK, SLOW_FROM = (2, 1), 1, 18
+FAULT = ["--share=0.15", f"--slow-rank={SLOW_RANK}", f"--slow-from={SLOW_FROM}", "--slowdown=3"]
+
+
+class Job:
+    def __init__(self, nodes):
+        meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        self.launchers = [
+            node.start(
+                *["-m", "torch.distributed.run", *meeting],
+                *[f"--node-rank={number}", f"--nproc-per-node={RANKS_PER_NODE[number]}"],
+                *[*EXAMPLE, "--job=example", "--steps=100000", *FAULT],
+                stdout=PIPE,
+            )
+            for number, node in enumerate(nodes)
+        ]
+        self.steps = []
+
+    def run(self, steps=1):
+        """Read what rank 0 prints for this many more steps."""
+        self.steps += [json.loads(self.launchers[0].stdout.readline()) for _ in range(steps)]
+        return self.steps[-steps:]
+
+    def run_until(self, condition, what):
+        return wait_for(lambda: self.run() and condition(), what, timeout_s=300, every_s=0)
+
+
+@pytest.fixture
+def cable(server):
+    with closing(Cable(server.port)) as cable:
+        yield cable
+
+
+@pytest.fixture
+def nodes(server, cable):
+    """The second reaches the server through the cable."""
+    require(find_spec("torch"), "torch")
+    with short_directory() as directory:
+        token = server.tokens["agent"]
+        nodes = [Node(directory, server.url, token), Node(directory, cable.url, token, "node-1")]
+        with nodes[0].daemon(flush_s=0), nodes[1].daemon(flush_s=0):
+            yield nodes
+            for node in nodes:
+                node.stop_processes()
+
+
+def tokens_per_s(steps):
+    return statistics.median(step["tokens_per_s"] for step in steps)
+
+
+def undisturbed_losses(node, steps):
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    flags = ["--job=undisturbed", f"--steps={steps}", "--share=0"]
+    output = node.start(*EXAMPLE, *flags, env=alone, stdout=PIPE).communicate()[0]
+    return [json.loads(line)["loss"] for line in output.splitlines()]
+
+
+def test_a_slow_rank_is_named_and_relieved_without_changing_the_training(server, nodes, cable):
+    def proposal(*states):
+        return next((p for p in server.results("proposals/") if p["state"] in states), None)
+
+    job = Job(nodes)
+    job.run(SLOW_FROM)
+    pending = job.run_until(lambda: proposal("pending"), "a proposal")
+    (incident,) = server.results("incidents/")
+    assert incident["kind"] == "slow_device"
+    assert (incident["ranks"], incident["nodes"]) == ([SLOW_RANK], ["node-0"])
+
+    # One node has the command for several steps before the other, and nobody switches.
+    cable.hold_answers()
+    server.post(f"proposals/{pending['id']}/approve/").raise_for_status()
+    job.run_until(lambda: proposal("applying"), "the command to go out")
+    job.run(3)
+    assert {tuple(step["shares"]) for step in job.steps} == {(3, 3, 3)}
+    slowed = job.steps[SLOW_FROM:]
+    cable.heal()
+    applied = job.run_until(lambda: proposal("applied", "verified"), "the job to confirm")
+    job.run_until(lambda: job.steps[-1]["shares"] != [3, 3, 3], "new shares")
+    switch = next(step for step in job.steps if step["shares"] != [3, 3, 3])
+    assert (applied["id"], applied["applied_step"]) == (pending["id"], switch["step"])
+    assert sum(switch["shares"]) == 9
+    assert switch["shares"][SLOW_RANK] < 3
+
+    server.stop()
+    without_server = job.run(8)
+    assert tokens_per_s(without_server) > 1.3 * tokens_per_s(slowed)
+    server.start()
+    verified = wait_for(lambda: proposal("verified"), "the gain to be measured")
+    assert verified["measured_gain"] > 1.3
+
+    def no_step_is_missing():
+        stored = server.job("example")
+        steps = stored["last_step"] + 1
+        return steps >= len(job.steps) and (stored["steps"], stored["records"]) == (
+            steps,
+            3 * steps,
+        )
+
+    wait_for(no_step_is_missing, "the spools to empty")
+    assert [each["id"] for each in server.results("incidents/")] == [incident["id"]]
+    for launcher in job.launchers:
+        launcher.send_signal(signal.SIGTERM)
+
+    # Had one rank switched on another step, a micro-batch would be missing or counted twice.
+    losses = [step["loss"] for step in job.steps]
+    assert losses == pytest.approx(undisturbed_losses(nodes[0], len(losses)), rel=1e-4)
