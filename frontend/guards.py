@@ -84,7 +84,7 @@ def action(change: Callable[..., Done]) -> View:
             return trigger_client_event(_notice(request, done.message, secret=done.secret), "done")
         if done.secret:
             context = {"title": "Done", "text": done.message, "secret": done.secret}
-            return TemplateResponse(request, "message.html", context)
+            return _message(request, context)
         messages.success(request, done.message)
         if from_htmx(request):
             return HttpResponseClientRedirect(done.go_to)
@@ -113,7 +113,11 @@ def _refusal(request: HttpRequest, error: Refused) -> HttpResponse:
     if from_htmx(request):
         return _notice(request, str(error), error.status)
     context = {"title": HTTPStatus(error.status).phrase.capitalize(), "text": str(error)}
-    return TemplateResponse(request, "message.html", context, status=error.status)
+    return _message(request, context, error.status)
+
+
+def _message(request: HttpRequest, context: dict[str, str], status: int = 200) -> HttpResponse:
+    return TemplateResponse(request, "message.html", {**context, "still": True}, status=status)
 
 
 def _notice(request: HttpRequest, text: str, status: int = 200, secret: str = "") -> HttpResponse:

@@ -1,8 +1,10 @@
 """Addresses of the dashboard's pages and actions."""
 
+from django.templatetags.static import static
 from django.urls import path
+from django.views.generic import RedirectView
 
-from frontend.views import assets, fleet, incidents, jobs, nodes, proposals, sessions
+from frontend.views import analysis, assets, fleet, incidents, jobs, nodes, proposals, sessions
 from frontend.views.settings import access, alerts, policies
 
 urlpatterns = [
@@ -10,6 +12,7 @@ urlpatterns = [
     path("login/", sessions.log_in, name="login"),
     path("logout/", sessions.log_out, name="logout"),
     path("sign-in/<str:key>/", sessions.sign_in, name="sign-in"),
+    path("favicon.ico", RedirectView.as_view(url=static("frontend/logo.svg")), name="favicon"),
     path("assets/plotly.js", assets.plotly_js, name="plotly"),
     path("jobs/<int:pk>/", jobs.job, name="job"),
     path("jobs/<int:pk>/timeline/", jobs.timeline, name="timeline"),
@@ -33,7 +36,7 @@ urlpatterns = [
     path("nodes/<int:pk>/drain/", nodes.drain, name="drain"),
     path("nodes/<int:pk>/return/", nodes.undrain, name="undrain"),
     path("presences/<int:pk>/what-if/", nodes.ask_without_node, name="ask-without-node"),
-    path("analyze/", fleet.fleet, name="analyze"),
+    path("analyze/", analysis.analyze, name="analyze"),
     path("settings/", policies.policies, name="policies"),
     path("settings/channels/", alerts.channels, name="channels"),
     path("settings/channels/add/", alerts.add_channel, name="add-channel"),

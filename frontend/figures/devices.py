@@ -1,12 +1,14 @@
 """The device map: every rank, its place, and what is known of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from django.urls import reverse
 
+from detection.core.phrases import KIND_TITLES
 from detection.core.verdicts import GroupProfile, Profile
 from detection.devices import Condition
+from detection.models import IncidentRow
 
 
 def device_map(
@@ -49,6 +51,19 @@ def device_map(
 
 
 def _trouble(condition: Condition) -> dict[str, Any]:
-    if condition.speed == 0:
-        return {"state": "dead", "slowdown": None}
-    return {"state": "slow", "slowdown": round(1 / condition.speed, 2)}
+    return {
+        "state": "slow" if condition.speed else "dead",
+        "slowdown": round(1 / condition.speed, 2) if condition.speed else None,
+        "fault": KIND_TITLES[condition.kind].lower(),
+    }
+
+
+def hindrances(open_incidents: Iterable[IncidentRow]) -> dict[int, Condition]:
+    """Ranks that are held up by a link or by their data, though their devices are sound."""
+    return {
+        rank: Condition(1 / (incident.slowdown or 1), row.pk, incident.kind)
+        for row in open_incidents
+        if row.kind in ("slow_link", "data_stall")
+        for incident in [row.incident]
+        for rank in incident.ranks
+    }

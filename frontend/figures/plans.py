@@ -8,7 +8,8 @@ from detection.core import lanes as measured
 from frontend.figures.steps import rounded
 from scheduling.core import preview as planned
 
-MAX_REPLICAS = 8
+MAX_REPLICAS = 4
+ENOUGH_LANES = 16
 
 
 class Box(NamedTuple):
@@ -36,6 +37,20 @@ def pipeline(lanes: Sequence[measured.Lane | planned.Lane], until_s: float) -> d
             for lane in lanes
         ],
     }
+
+
+def pipelines(before: planned.Preview, after: planned.Preview) -> list[dict[str, Any]]:
+    """Both timelines on one scale, cut to the same few replicas: those on a critical path first."""
+    lanes = [*before.lanes, *after.lanes]
+    critical = {lane.replica for lane in lanes if any(bar.critical for bar in lane.bars)}
+    ranked = sorted({lane.replica for lane in lanes}, key=lambda r: (r not in critical, r))
+    depth = 1 + max((lane.stage for lane in lanes), default=0)
+    shown = ranked[: max(ENOUGH_LANES // depth, len(critical), 1)]
+    until_s = max(before.step_s or 0, after.step_s or 0)
+    return [
+        pipeline([lane for lane in preview.lanes if lane.replica in shown], until_s)
+        for preview in (before, after)
+    ]
 
 
 def layouts(before: planned.Preview, after: planned.Preview) -> tuple[Layout, Layout]:

@@ -1,12 +1,13 @@
 """A job's steps: their times in order, and against their sequence load."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
 from detection.core.verdicts import Incident
 from detection.history import Point
+from detection.models import IncidentRow
 
 MAX_MARKS = 50
 
@@ -16,7 +17,7 @@ def rounded(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.5g}")
 
 
-def step_times(points: Sequence[Point], incidents: Iterable[Incident]) -> dict[str, Any]:
+def step_times(points: Sequence[Point], incidents: Iterable[IncidentRow]) -> dict[str, Any]:
     return {
         **{key: [getattr(p, key) for p in points] for key in ("sample", "attempt", "step")},
         **{
@@ -41,17 +42,22 @@ def _marks(points: Sequence[Point]) -> list[dict[str, Any]]:
     return marks
 
 
-def _spans(points: Sequence[Point], incidents: Iterable[Incident]) -> list[tuple[int, int]]:
+def _spans(points: Sequence[Point], rows: Iterable[IncidentRow]) -> list[tuple[int, int]]:
     """The first and last sample of each incident that the points reach."""
     places = [(point.attempt, point.step) for point in points]
     spans = []
-    for incident in incidents:
-        onset = (incident.attempt, incident.onset_step)
-        ongoing = incident.end_step is None
-        end = (incident.attempt + 1, 0) if ongoing else (incident.attempt, incident.end_step or 0)
-        first, last = bisect_left(places, onset), min(bisect_left(places, end), len(places) - 1)
-        if first < len(places) and end >= places[0]:
-            spans.append((points[first].sample, points[last].sample))
+    for row in rows:
+        incident = row.incident
+        first = bisect_left(places, (incident.attempt, incident.onset_step))
+        if incident.end_step is not None:
+            attempt = incident.evidence.details.get("latest_attempt", incident.attempt)
+            reached = bisect_right(places, (attempt, incident.end_step))
+        elif row.closed_at:
+            reached = bisect_right(points, row.closed_at, key=lambda point: point.at)
+        else:
+            reached = len(points)
+        if first < len(points) and reached:
+            spans.append((points[first].sample, points[max(first, reached - 1)].sample))
     return spans
 
 

@@ -28,7 +28,7 @@ def amount(value: float | None) -> str:
 def duration(value_s: float | None) -> str:
     if value_s is None:
         return MISSING
-    if 0 < abs(value_s) < 1:
+    if 0 < abs(value_s) < 0.9995:
         return f"{value_s * 1000:.3g}{SPACE}ms"
     for unit, unit_s in (("d", 86_400), ("h", 3_600), ("min", 60)):
         if abs(value_s) >= 2 * unit_s:

@@ -37,7 +37,7 @@ def fleet(request: HttpRequest) -> TemplateResponse:
     context = {
         "lines": listings.paged(request, lines),
         "running": len(running),
-        "troubled": sum(line.status.tone in ("bad", "warn") for line in running),
+        "troubled": [line.job for line in running if line.status.tone in ("bad", "warn")],
         "healthy": sum(line.status == status.HEALTHY for line in running),
         "stale": sum(line.status == status.STALE for line in running),
         "throughput": _throughput(running),

@@ -14,16 +14,17 @@ from django.utils import timezone
 from cluster.models import Job, Node
 from detection import devices, history
 from detection.core.verdicts import Profile
-from detection.models import IncidentRow, JobHealth
+from detection.models import IncidentRow
 from frontend import fields, listings, status
 from frontend.figures import plans, steps
-from frontend.figures.devices import device_map
+from frontend.figures.devices import device_map, hindrances
 from frontend.guards import page
 from frontend.time_range import PRESETS, TimeRange, parse_range
 from scheduling.observation import kept_out
 
 MAX_POINTS = 500
 MAX_MARKED_INCIDENTS = 50
+NEGLIGIBLE_SHARE = 0.001
 ADAPTS = {
     "none": "observed only",
     "rebalance": "can move micro-batches",
@@ -35,15 +36,15 @@ ADAPTS = {
 @page
 def job(request: HttpRequest, pk: int) -> TemplateResponse:
     job = get_object_or_404(Job.objects.select_related("health"), pk=pk)
-    health = listings.health_of(job)
+    health, record = listings.health_of(job), job.record
     incidents = list(listings.incidents().filter(job=job)[:MAX_MARKED_INCIDENTS])
     still_open = [row for row in incidents if not row.closed_at and not row.false_alarm]
     state = status.of_job(job, health, still_open)
     proposals = listings.proposals().filter(job=job)
     context = {
         "job": job,
-        "record": job.record,
-        "adapts": ADAPTS[job.record.adapts],
+        "record": record,
+        "adapts": ADAPTS[record.adapts],
         "health": health,
         "status": state,
         "stale": status.is_stale(job, health),
@@ -58,7 +59,8 @@ def job(request: HttpRequest, pk: int) -> TemplateResponse:
         **_history(job, _time_range(request, job), incidents),
     }
     if profile := health.profile:
-        context |= _devices(job, health, profile, request.GET.get("map") == "node")
+        conditions = hindrances(still_open) | devices.conditions(job)
+        context |= _devices(job, profile, conditions, request.GET.get("map") == "node")
     return TemplateResponse(request, "job.html", context)
 
 
@@ -68,7 +70,7 @@ def _time_range(request: HttpRequest, job: Job) -> TimeRange:
 
 def _history(job: Job, span: TimeRange, incidents: list[IncidentRow]) -> dict[str, Any]:
     points = history.series(job, span.start, span.end, MAX_POINTS)
-    marked = [row.incident for row in incidents if not row.false_alarm]
+    marked = [row for row in incidents if not row.false_alarm]
     return {
         "range": span.name,
         "presets": PRESETS,
@@ -78,8 +80,10 @@ def _history(job: Job, span: TimeRange, incidents: list[IncidentRow]) -> dict[st
     }
 
 
-def _devices(job: Job, health: JobHealth, profile: Profile, by_node: bool) -> dict[str, Any]:
-    conditions = devices.conditions(job)
+def _devices(
+    job: Job, profile: Profile, conditions: dict[int, devices.Condition], by_node: bool
+) -> dict[str, Any]:
+    health = job.health
     node_ids = dict(Node.objects.filter(presences__job=job).values_list("name", "pk"))
     current = not job.ended_at and not status.is_stale(job, health)
     drawn = device_map(profile, conditions, node_ids, set(health.unheard_nodes), current)
@@ -92,7 +96,11 @@ def _devices(job: Job, health: JobHealth, profile: Profile, by_node: bool) -> di
         "profile": profile,
         "map": {**drawn, "view": "node" if by_node else "stage"},
         "troubles": list(troubles.items())[: listings.SHORT_LIST],
-        "breakdown": [(name, part_s, part_s / total_s) for name, part_s in parts if part_s > 0],
+        "breakdown": [
+            (name, part_s, part_s / total_s)
+            for name, part_s in parts
+            if part_s > NEGLIGIBLE_SHARE * total_s
+        ],
         "has_timeline": any(group.forward_s for group in profile.groups),
     }
 

@@ -17,6 +17,7 @@ from scheduling.core.lifecycle import State
 from scheduling.core.preview import Preview
 from scheduling.models import PlanRequest, Proposal
 
+SIDES = ("before", "after")
 # The steps of an approved proposal. One that is still to come is named as a task.
 PATH = {
     State.APPROVED: ("Approved", ""),
@@ -63,21 +64,13 @@ def _progress(state: State) -> list[tuple[str, bool]]:
 
 
 def _sides(previews: dict[str, Any]) -> list[dict[str, Any]]:
-    """The plans before and after, with their timelines on one scale."""
     if not previews:
         return []
-    both = [msgspec.convert(previews[side], Preview) for side in ("before", "after")]
-    until_s = max(preview.step_s or 0 for preview in both)
+    both = [msgspec.convert(previews[side], Preview) for side in SIDES]
+    columns = zip(SIDES, both, plans.layouts(*both), plans.pipelines(*both), strict=True)
     return [
-        {
-            "title": title,
-            "preview": preview,
-            "layout": layout,
-            "lanes": plans.pipeline(preview.lanes, until_s),
-        }
-        for title, preview, layout in zip(
-            ("Before", "After"), both, plans.layouts(*both), strict=True
-        )
+        {"title": title.capitalize(), "preview": preview, "layout": layout, "timeline": timeline}
+        for title, preview, layout, timeline in columns
     ]
 
 

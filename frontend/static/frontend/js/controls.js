@@ -44,6 +44,9 @@ document.addEventListener("done", (event) => {
   event.target.closest?.("form[data-clear]")?.reset();
   fadeNotice();
 });
+document.addEventListener("submit", ({ target }) => {
+  if (target.matches("[data-slow]")) target.querySelector("output").hidden = false;
+});
 document.addEventListener("htmx:error", showFailure);
 document.addEventListener("htmx:before:response", (event) => {
   // Our own refusals come as notices. Any other error is a whole page, perhaps a proxy's.

@@ -27,7 +27,8 @@ async function fetchPage() {
     headers: { "HX-Request": "true" },
     signal: AbortSignal.timeout(SILENCE_MS),
   });
-  if (response.headers.has("HX-Refresh")) return location.reload();
+  // Signed out, or no longer allowed here: the whole page says which.
+  if (response.headers.has("HX-Refresh") || response.headers.has("HX-Retarget")) return location.reload();
   if (!response.ok) throw new Error(`status ${response.status}`);
   const text = await response.text();
   if (address !== location.href) return;

@@ -3,6 +3,7 @@
 
 const CELL_SIZES = [26, 22, 18, 15, 12, 10, 8, 6, 5, 4, 3];
 const WANTED_HEIGHT = 520;
+const MAX_STRETCH = 1.5; // cells widen this much to fill the line
 const LABEL_WIDTH = 56;
 const MARGIN = 6; // room for the markers of devices at the edge
 
@@ -32,7 +33,10 @@ function arrange(bands, width, size) {
     wraps ||= lines > 1 && Boolean(label);
     top += Math.max(14, lines * tileHeight) + (lines > 1 ? 6 : 0);
   }
-  return { size, cells, labels, wraps, height: top + MARGIN };
+  const used = Math.min(tilesInLine, Math.max(...bands.map((band) => band.tiles.length))) * tileWidth - gap;
+  const stretch = Math.min(MAX_STRETCH, room / used);
+  for (const cell of cells) cell.x = left + Math.round((cell.x - left) * stretch);
+  return { size, wide: Math.floor(size * stretch), cells, labels, wraps, height: top + MARGIN };
 }
 
 /** The largest cells that fit, with each stage on one line if cells can stay legible that way. */

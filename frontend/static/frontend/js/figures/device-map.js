@@ -5,7 +5,7 @@ import { Figure, colour } from "./figure.js";
 
 const FILLS = { healthy: "fill-good", slow: "fill-warn", dead: "fill-bad", unmeasured: "fill-none" };
 const GLYPHS = { slow: "!", dead: "×" };
-const WORDS = { unmeasured: "not measured" };
+const WORDS = { healthy: "healthy", unmeasured: "not measured" };
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const MARKER_PIXELS = 12;
 const MAX_MARKERS = 200;
@@ -59,45 +59,45 @@ export class DeviceMap extends Figure {
   }
 
   #paint() {
-    const { size, cells, labels, height } = this.#layout;
+    const { size, wide, cells, labels, height } = this.#layout;
     this.#canvas.width = this.clientWidth * devicePixelRatio;
     this.#canvas.height = height * devicePixelRatio;
     const pen = this.#canvas.getContext("2d");
     const family = getComputedStyle(this).fontFamily;
     const fills = Object.fromEntries(Object.entries(FILLS).map(([state, token]) => [state, colour(token)]));
-    const side = size - (size > 12 ? 2 : 1);
+    const [across, down] = [wide, size].map((length) => length - (size > 12 ? 2 : 1));
     pen.scale(devicePixelRatio, devicePixelRatio);
     Object.assign(pen, { textBaseline: "middle", font: `11px ${family}`, fillStyle: colour("muted") });
     for (const { label, y } of labels) pen.fillText(label, 0, y);
 
     for (const { device, x, y } of cells) {
       pen.fillStyle = fills[device.state];
-      pen.fillRect(x, y, side, side);
+      pen.fillRect(x, y, across, down);
     }
 
     // A troubled device is drawn large enough for its glyph, however small the cells.
-    const marker = Math.max(side, MARKER_PIXELS);
+    const [markerAcross, markerDown] = [across, down].map((length) => Math.max(length, MARKER_PIXELS));
     const inks = { slow: "black", dead: colour("surface") };
-    Object.assign(pen, { textAlign: "center", font: `bold ${Math.round(marker * 0.8)}px ${family}` });
+    Object.assign(pen, { textAlign: "center", font: `bold ${Math.round(markerDown * 0.8)}px ${family}` });
     for (const { device, x, y } of cells.filter((cell) => GLYPHS[cell.device.state]).slice(0, MAX_MARKERS)) {
       pen.fillStyle = fills[device.state];
-      pen.fillRect(x + (side - marker) / 2, y + (side - marker) / 2, marker, marker);
+      pen.fillRect(x + (across - markerAcross) / 2, y + (down - markerDown) / 2, markerAcross, markerDown);
       pen.fillStyle = inks[device.state];
-      pen.fillText(GLYPHS[device.state], x + side / 2, y + side / 2 + 1);
+      pen.fillText(GLYPHS[device.state], x + across / 2, y + down / 2 + 1);
     }
 
     const chosen = this.#chosen;
     Object.assign(pen, { strokeStyle: colour("text"), lineWidth: 2 });
-    if (chosen) pen.strokeRect(chosen.x - 1, chosen.y - 1, side + 2, side + 2);
+    if (chosen) pen.strokeRect(chosen.x - 1, chosen.y - 1, across + 2, down + 2);
     this.#read(chosen?.device);
   }
 
   #read(device) {
     if (!device) return this.#readout.replaceChildren("Point at a device to read it. A double click or Enter opens its node.");
-    const { rank, stage, replica, node, state, slowdown } = device;
+    const { rank, stage, replica, node, state, slowdown, fault } = device;
     const place = stage === null ? ", left out of the plan" : `, stage ${stage}, replica ${replica}`;
-    const speed = slowdown ? `, ${slowdown.toFixed(2)}× a healthy device's time` : "";
-    const parts = [`Rank ${rank}${place}`, ...(node ? [" on ", link(...node)] : []), `: ${WORDS[state] ?? state}${speed}`];
+    const speed = slowdown ? `, ${slowdown.toFixed(2)}× the healthy time` : "";
+    const parts = [`Rank ${rank}${place}`, ...(node ? [" on ", link(...node)] : []), `: ${fault ?? WORDS[state]}${speed}`];
     // Screen readers speak every change.
     if (parts.map((part) => part.textContent ?? part).join("") !== this.#readout.textContent) {
       this.#readout.replaceChildren(...parts);
@@ -111,8 +111,8 @@ export class DeviceMap extends Figure {
   }
 
   #point({ offsetX, offsetY }) {
-    const { size, cells } = this.#layout;
-    this.#choose(cells.find(({ x, y }) => offsetX >= x && offsetX < x + size && offsetY >= y && offsetY < y + size));
+    const { size, wide, cells } = this.#layout;
+    this.#choose(cells.find(({ x, y }) => offsetX >= x && offsetX < x + wide && offsetY >= y && offsetY < y + size));
   }
 
   #move(event) {

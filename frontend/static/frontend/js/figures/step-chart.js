@@ -3,7 +3,7 @@
 import { Chart, axis, expectedStyle, line, mark, observedStyle, seconds } from "./chart.js";
 import { colour } from "./figure.js";
 
-const TICK_PIXELS = 110;
+const TICK_PIXELS = 70;
 const MAX_LABELS = 8;
 
 /** Ticks at round step numbers, placed between the samples on either side. */

@@ -1,0 +1,44 @@
+"""The upload page: a log or trace in, the report of `resihp analyze` out."""
+
+import hashlib
+import re
+from base64 import b64encode
+
+from django.http import HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
+from django.urls import reverse
+from django.views.decorators.http import require_http_methods
+
+from cluster.errors import Invalid, Refused
+from detection.uploads import MAX_UPLOAD_BYTES, analyze_upload
+from frontend.guards import signed_in
+from resihp_agent.logs.files import job_name
+
+
+@require_http_methods(["GET", "HEAD", "POST"])
+@signed_in
+def analyze(request: HttpRequest) -> HttpResponse:
+    """A viewer may, since nothing is stored."""
+    context = {"max_bytes": MAX_UPLOAD_BYTES, "still": True}
+    if request.method != "POST":
+        return TemplateResponse(request, "analyze.html", context)
+    try:
+        upload = request.FILES.get("file")
+        if upload is None:
+            raise Invalid("Choose a file first.")
+        return _serve(analyze_upload(upload, "html", job_name(upload.name or "") or "upload"))
+    except Refused as error:
+        refused = {**context, "error": str(error)}
+        return TemplateResponse(request, "analyze.html", refused, status=error.status)
+
+
+def _serve(report: str) -> HttpResponse:
+    """The report is one self-contained file, so its policy allows its stylesheet and no more."""
+    style = re.findall("<style>(.*?)</style>", report, re.DOTALL)[0]
+    digest = b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'; img-src 'self'"
+    way_back = f'<p><a href="{reverse("analyze")}">Back to the dashboard</a></p>'
+    return HttpResponse(
+        report.replace("<main>", f"<main>{way_back}", 1),
+        headers={"Content-Security-Policy": f"{policy}; frame-ancestors 'none'"},
+    )
