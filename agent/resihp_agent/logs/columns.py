@@ -19,6 +19,8 @@ from resihp_agent.logs.values import (
 )
 
 Row = Mapping[str, object]
+_UNIX_TIME = 1e8  # no duration is this long
+_TELLING_RISES = 8
 _SPREADSHEET_DAYS = (36_526, 73_050)  # the years 2000 to 2099
 
 
@@ -39,6 +41,9 @@ class Column(NamedTuple):
             rate = parse_number(text, self.mark)
             return self.unit_s / rate if rate else 0.0
         return parse_seconds(text, self.unit_s, self.mark)
+
+    def whole(self, text: str) -> int:
+        return parse_count(text, self.mark)
 
     def values(self, rows: list[Row]) -> list[float]:
         values = []
@@ -62,11 +67,15 @@ def choose_columns(rows: list[Row], names: list[str], comma_is_decimal: bool | N
             found[heading.role].append((heading.doubt, _with_units_row(column, rows[0])))
     best = {role: _least_doubtful(columns) for role, columns in found.items()}
     others = {role: columns[0] for role, columns in best.items()}
+    if "step" in others and comma_is_decimal:
+        others["step"] = others["step"]._replace(mark=",")
     for role in ("data_wait_s", "checkpoint_s", "evaluation_s", "value"):
         if role in others:
             mark = decimal_mark(others[role].text(row) for row in rows)
             others[role] = others[role]._replace(mark=mark or ("," if comma_is_decimal else "."))
 
+    if "rank" in others and "step" in others:
+        rows = list({others["step"].text(row): row for row in rows}.values())
     filled = [r for r in TIMING_ROLES if any(c.text(row) for c in best.get(r, []) for row in rows)]
     role = next(iter(filled or [role for role in TIMING_ROLES if role in best]))
     timings = [_as_written(column, rows, comma_is_decimal) for column in best[role]]
@@ -103,19 +112,25 @@ def _as_written(column: Column, rows: list[Row], comma_is_decimal: bool | None) 
 
 
 def _clock_or_duration(column: Column, rows: list[Row]) -> Column:
-    """A clock keeps rising, and by more than durations drift."""
+    """A clock keeps rising, but for restarts. Durations go up and down."""
     if column.role != "elapsed" and any(":" in column.text(row) for row in rows):
         return column._replace(role="moment")
     values = column.values(rows)
-    if len(values) < 2:
-        return column._replace(role="elapsed") if column.role == "time" else column
-    if values[0] > 1e8:
+    if values and values[0] > _UNIX_TIME:
         return column._replace(role="moment")
     rises = sum(later > earlier for earlier, later in pairwise(values))
     falls = sum(later < earlier for earlier, later in pairwise(values))
-    if rises <= 4 * falls or rises < len(values) / 16:
-        return column._replace(role="duration")
-    return column._replace(role="elapsed") if column.role == "time" else column
+    rising = rises > 4 * falls and rises >= len(values) / 16
+    if column.role != "time":
+        return column if rising or not falls else column._replace(role="duration")
+    if rising and values[-1] >= 2 * values[0]:
+        return column._replace(role="elapsed")
+    if rising and rises >= _TELLING_RISES:
+        raise ReadError(
+            f"column {shown(column.name)} could be a duration or a clock; name it step_time or"
+            " timestamp"
+        )
+    return column._replace(role="duration")
 
 
 def _with_clock_unit(column: Column, rows: list[Row]) -> Column:
@@ -140,7 +155,7 @@ def _value_if_duration(clock: Column, value: Column, step: Column, rows: list[Ro
     for row in rows:
         with suppress(ValueError):
             at_s = clock.seconds(clock.text(row))
-            points.append((parse_count(step.text(row)), at_s, value.seconds(value.text(row))))
+            points.append((step.whole(step.text(row)), at_s, value.seconds(value.text(row))))
     ratios = [
         (at_s - earlier_s) / (number - earlier) / charted
         for (earlier, earlier_s, _), (number, at_s, charted) in pairwise(points)
@@ -155,7 +170,8 @@ def _value_if_duration(clock: Column, value: Column, step: Column, rows: list[Ro
 def _one_for_each_run(timings: list[Column], rows: list[Row]) -> list[Column]:
     chosen: dict[str, Column] = {}
     for column in timings:
-        first = chosen.setdefault(column.run, column)
+        if (first := chosen.setdefault(column.run, column)) is column:
+            continue
         pairs = zip(first.values(rows), column.values(rows), strict=False)
         if column.role == "duration" and any(abs(a - b) > 0.1 * max(a, b) for a, b in pairs):
             raise ReadError(

@@ -6,7 +6,7 @@ import re
 from resihp_agent.logs.errors import ReadError
 from resihp_agent.logs.headings import has_timing, read_heading
 from resihp_agent.logs.table import Table
-from resihp_agent.logs.values import decimal_mark, tidy
+from resihp_agent.logs.values import UNITS_S, decimal_mark, tidy
 from resihp_agent.protocol.records import Record
 
 _SEPARATORS = ("\t", ";", ",", "|", " ")
@@ -22,7 +22,7 @@ def _split(line: str, separator: str) -> list[str]:
 def find_header(line: str) -> tuple[list[str], str] | None:
     """The headings and their separator, if the line could head a table of step times."""
     line = line.removeprefix("#")
-    if len(line) > _MAX_ROW_CHARS:
+    if len(line) > _MAX_ROW_CHARS or set(re.findall(r"\w+", line)) <= UNITS_S.keys():
         return None
     best, most = None, 0
     for separator in _SEPARATORS:

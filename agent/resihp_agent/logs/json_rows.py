@@ -1,6 +1,7 @@
 """JSON Lines of metrics, and whole JSON documents that hold a list of them."""
 
 import json
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ from resihp_agent.protocol.records import Record
 
 MAX_DOCUMENT_CHARS = 8 * 2**20
 _TENSORBOARD_ROW = ("wall time", "step", "value")
+
+logger = logging.getLogger(__name__)
 
 
 def parse_object(line: str) -> dict[str, Any] | None:
@@ -57,10 +60,12 @@ class JsonRows:
 
     def __init__(self, table: Table) -> None:
         self._table = table
+        self._damaged_lines = 0
         table.comma_is_decimal = True  # JSON's own numbers have no commas at all
 
     def feed(self, line: str, number: int) -> list[Record]:
         row = parse_object(line)
+        self._damaged_lines += row is None and line.startswith("{")
         if not row or "train_samples_per_second" in row:  # Trainer's totals, which are no step's
             return []
         return self._table.add(flatten(row), number)
@@ -69,4 +74,6 @@ class JsonRows:
         return self._table.settle()
 
     def finish(self) -> list[Record]:
+        if self._damaged_lines:
+            logger.warning("Lines left out for not being valid JSON: %d.", self._damaged_lines)
         return self._table.finish()

@@ -29,6 +29,8 @@ def _decoder(head: bytes) -> codecs.IncrementalDecoder:
 def _plain(line: str) -> str:
     if "\x1b" in line:
         line = _TERMINAL_CODE.sub("", line)
+    if not line.isascii():
+        line = line.replace("\xa0", " ")  # pasted from a web page
     # NULs are left by a writer whose file was truncated under it.
     return line.lstrip("\ufeff\0")
 

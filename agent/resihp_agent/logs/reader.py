@@ -117,7 +117,7 @@ class LogReader:
                 self._document.append(line)
 
     def _is_in_document(self, line: str) -> bool:
-        return bool(self._document) and bool(re.match(r'\s*("|\[\s*\{)', line))
+        return bool(self._document) and bool(re.match(r'\s*("|\[\s*\{|\{.*"log_history")', line))
 
     def _read_document(self) -> Iterator[Record]:
         if self._document_chars > MAX_DOCUMENT_CHARS:

@@ -123,8 +123,9 @@ def _duration_s(row: Row, column: Column) -> float | None:
 
 
 def _sighting(row: Row, timing: Column, others: dict[str, Column]) -> Sighting:
+    step = others.get("step")
     seen = Sighting(
-        step=_cell(row, others.get("step"), parse_count, "a step number"),
+        step=_cell(row, step, step.whole, "a step number") if step else None,
         node=_cell(row, others.get("node"), as_name, "a name"),
         parts_s={p: s for p in _PARTS if p in others and (s := _duration_s(row, others[p]))},
     )
@@ -152,6 +153,6 @@ def _advance(track: _Track, seen: Sighting, row: Row, others: dict[str, Column])
     records = track.series.take(seen)
     if "evaluated" in others and others["evaluated"].text(row):
         track.series.take(Pause("evaluation_s"))
-    if track.rows == _ROWS_TO_SETTLE // 2 and track.series.attempt > track.rows / 4:
+    if track.rows >= _FEWEST_ROWS and track.series.attempt > track.rows / 3:
         raise ReadError("the rows are not in order of step; sort them, or add a rank column")
     return records

@@ -5,6 +5,7 @@ import logging
 import re
 from contextlib import suppress
 
+from resihp_agent.logs.headings import has_timing
 from resihp_agent.logs.json_rows import parse_object
 from resihp_agent.logs.values import parse_number
 from resihp_agent.protocol.limits import MAX_LINE_BYTES
@@ -20,10 +21,10 @@ logger = logging.getLogger(__name__)
 
 def is_record(line: str) -> bool:
     """Whether the line is meant as a record, even a faulty one."""
-    keys = set(re.findall(r'"(type|job|step_s|micro_batches)"\s*:', line.lower()))
-    if _TYPED.search(line):
-        return len(keys) > 1 or parse_object(line) is None
-    return {"type", "job"} <= keys or {"job", "micro_batches"} <= keys
+    keys = set(re.findall(r'"(\w{1,40})"\s*:', line.lower()))
+    if "job" in keys and ({"type", "micro_batches"} & keys or {"step", "rank", "step_s"} <= keys):
+        return True
+    return bool(_TYPED.search(line)) and not has_timing([*keys - {"step_s"}])
 
 
 class Trace:

@@ -68,11 +68,12 @@ def parse_number(text: str, mark: str = ".") -> float:
     return number
 
 
-def parse_count(text: str) -> int:
+def parse_count(text: str, mark: str = ".") -> int:
     """A whole number, perhaps written as 1,200, 1200.0 or 1200/5000."""
     text = text.partition("/")[0].strip()
-    grouped = re.fullmatch(r"[1-9]\d{0,2}(\.(?!000$)\d{3})+|.*,(\d\d?|\d{4,})", text)
-    number = parse_number(text, "," if grouped else ".")
+    if re.fullmatch(r"\d+[.,]0{1,2}", text) or _GROUPED["."].fullmatch(text):
+        mark = "," if re.search(r",0{1,2}$", text) else "."
+    number = parse_number(text, mark)
     if number < 0 or not number.is_integer():
         raise ValueError(text)
     return int(number)

@@ -14,7 +14,7 @@ _BAR = re.compile(
     r"(?<!\d)\d{1,3}%\|[^|]{0,600}\| *(\d{1,12})/(\d{1,12}) \[(\d{1,6}(?::\d\d){1,2})<[^,]{1,20}, +"
     r"[\d.?]{1,12} ?(?:(?:it|step|batch)/s|s/(?:it|step|batch))"
 )
-_TITLE = re.compile(r"([^\W\d][^:\[\]]{0,80}): +$")
+_TITLE = re.compile(r"([^\W\d][^:\[\]<>]{0,80}): +$")
 _TRAINING = re.compile(
     r"(?i)(train(ing)?|steps?|iter\w*|(train\w* )?epoch:? ?(?P<epoch>\d{1,9})?)\b"
 )
