@@ -1,0 +1,120 @@
+"""A small simulated job, and the worker's stages run in this process on a clock of the test's."""
+
+import io
+import time
+from datetime import timedelta
+
+import msgspec
+from django.utils import timezone
+from msgspec.structs import replace
+
+from cluster.ingest.push import take_push
+from cluster.models import Job
+from detection import stage as detection_stage
+from resihp.demo.simulation import SimulatedJob, demo_scenario
+from resihp_agent.protocol.commands import Command
+from resihp_agent.protocol.records import CommandResult
+from scheduling import stage as scheduling_stage
+from scheduling.core.scenario import Launch
+
+
+def small_job(speeds):
+    """16 GPUs on two nodes. `speeds` may be changed as it runs."""
+    demo = demo_scenario()
+    scenario = replace(
+        demo,
+        name="small",
+        model=replace(demo.model, layers=16),
+        launch=Launch(tp=4, dp=2, pp=2),
+        micro_batches=24,
+        speeds=(1.0,) * 16,
+    )
+    return SimulatedJob(scenario, lambda rank, step: speeds.get(rank, 1.0))
+
+
+def step_records(simulated, step):
+    return [replace(each, node=f"node-{each.rank // 8}") for each in simulated.step(step).records]
+
+
+def as_lines(records):
+    return msgspec.json.Encoder().encode_lines(records)
+
+
+class Loop:
+    def __init__(self, adapts="live"):
+        self.speeds = {}
+        self.simulated = small_job(self.speeds)
+        self.next_step = 0
+        self.ahead = timedelta()
+        self.push([replace(self.simulated.description, adapts=adapts)])
+
+    @property
+    def job(self):
+        return Job.objects.get(name="small")
+
+    @property
+    def proposals(self):
+        return list(self.job.proposals.order_by("pk"))
+
+    @property
+    def states(self):
+        return [proposal.state for proposal in self.proposals]
+
+    @property
+    def commands(self):
+        bodies = self.job.commands.order_by("pk").values_list("body", flat=True)
+        return [msgspec.convert(body, Command) for body in bodies if body["type"] != "probe"]
+
+    def push(self, records):
+        take_push(io.BytesIO(as_lines(records)))
+
+    def train(self, steps):
+        for step in range(self.next_step, self.next_step + steps):
+            self.push(step_records(self.simulated, step))
+        self.next_step += steps
+        self.wait(2)
+
+    def wait(self, seconds):
+        """Move the clock on, and run the worker until the planner has answered."""
+        self.ahead += timedelta(seconds=seconds)
+        while detection_stage.advance(self.job, self.now, self.now - timedelta(days=1)):
+            pass
+        for _ in range(2):  # a retired proposal is planned again on the next turn
+            self.ahead += scheduling_stage.REST
+            scheduling_stage.advance(self.job, self.now)
+            while self.job.plan_requests.filter(answered_at=None).exists():
+                time.sleep(0.02)
+                scheduling_stage.advance(self.job, self.now)
+
+    @property
+    def now(self):
+        return timezone.now() + self.ahead
+
+    def slow_down(self, rank=5, speed=0.4):
+        """Returns the newest proposal."""
+        self.train(max(0, 30 - self.next_step))
+        self.speeds[rank] = speed
+        self.train(8)
+        return self.proposals[-1]
+
+    def answer(self, status="applied", ranks=range(16), detail=""):
+        command = next(each for each in reversed(self.commands) if not hasattr(each, "target"))
+        self.push(
+            CommandResult(
+                job="small",
+                command=command.id,
+                generation=command.generation,
+                status=status,
+                rank=rank,
+                step=self.next_step,
+                detail=detail,
+            )
+            for rank in ranks
+        )
+        self.wait(0)
+
+    def switch(self):
+        """Take up the newest command, as the job would."""
+        proposal = self.job.proposals.exclude(generation=None).latest("generation")
+        self.simulated.switch(proposal.generation, proposal.remedy.switch.plan)
+        self.answer()
