@@ -45,9 +45,7 @@ def hop_s(scenario: Scenario, sender: Sequence[int], receiver: Sequence[int]) ->
 
 
 def operation_times_s(scenario: Scenario, plan: Plan, graph: Graph) -> Floats:
-    """How long each operation of the plan's graph takes. Raises Infeasible on a dead device."""
-    for group in plan.groups:
-        _check_devices(scenario, group)
+    """How long each operation of the plan's graph takes. All its devices must be alive."""
     below = cumulative_work_s(scenario.model)
     work_s = below[graph.kind, graph.end_layer] - below[graph.kind, graph.first_layer]
     work_s += graph.fused * (below[WEIGHT, graph.end_layer] - below[WEIGHT, graph.first_layer])
@@ -66,6 +64,8 @@ def transfer_times_s(scenario: Scenario, plan: Plan, graph: Graph) -> float | Fl
 
 def time_plan(scenario: Scenario, plan: Plan) -> Timeline:
     """The F, B and W operations of one step. Raises Infeasible if the plan uses a dead device."""
+    for group in plan.groups:
+        _check_devices(scenario, group)
     graph = build_graph(plan)
     duration_s = operation_times_s(scenario, plan, graph)
     return run_graph(graph, duration_s, transfer_times_s(scenario, plan, graph))

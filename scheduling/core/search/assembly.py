@@ -4,17 +4,18 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
 from math import inf
-from operator import attrgetter
 from typing import NamedTuple
 
 from resihp_agent.plan import Group, Plan
 from scheduling.core.cost import closing_s, hop_s
-from scheduling.core.search.layout import Costs, Load, Pipeline, Stage
+from scheduling.core.search import budget
+from scheduling.core.search.layout import Costs, Load, Pipeline, Shape, Stage
 from scheduling.core.search.migration import choose_hosts
-from scheduling.core.search.ordering import RULES, WEIGHT, Ordering, Rule, order_operations
+from scheduling.core.search.ordering import RULES, WEIGHT, Delay, Ordering, Route, order_operations
 
 HostChooser = Callable[[Sequence[float], Sequence[int]], list[int]]
-MAKESPAN = attrgetter("makespan_s")
+
+FINAL_EFFORT = 40_000  # operations
 
 
 class Candidate(NamedTuple):
@@ -22,29 +23,47 @@ class Candidate(NamedTuple):
     plan: Plan
 
 
-def order_pipeline(
-    loads: Sequence[Load], hops_s: Sequence[float], share: int, rule: Rule
+def best_ordering(
+    costs: Costs,
+    loads: Sequence[Load],
+    routes: Sequence[Route],
+    delay_s: Delay,
+    effort: int,
+    enough_s: float = 0.0,
 ) -> Ordering:
-    routes = [list(range(len(loads)))] * share
-    return order_operations(loads, routes, lambda a, b: hops_s[a if a < b else b], rule)
+    """Try one rule, and more while they take under `effort` operations and none is good enough."""
+    operations = 3 * sum(map(len, routes))
+    found = []
+    for rule in RULES[: max(1, effort // operations)]:
+        costs.meter.spent_s += operations * budget.ORDER_ONE_OPERATION_S
+        found.append(order_operations(loads, routes, delay_s, rule))
+        if found[-1].makespan_s <= enough_s:
+            break
+    return min(found, key=lambda ordering: ordering.makespan_s)
+
+
+def order_pipeline(
+    costs: Costs, shape: Shape, share: int, effort: int, enough_s: float = 0.0
+) -> Ordering:
+    loads, hops_s = shape
+    routes = [tuple(range(len(loads)))] * share
+    return best_ordering(costs, loads, routes, lambda a, b: hops_s[min(a, b)], effort, enough_s)
 
 
 def assemble(costs: Costs, pipelines: Sequence[Pipeline], shares: Sequence[int]) -> Candidate:
     """Each micro-batch stays in its pipeline. A pipeline with no share is left out."""
-
-    @cache
-    def best_ordering(loads: tuple[Load, ...], hops_s: tuple[float, ...], share: int) -> Ordering:
-        return min((order_pipeline(loads, hops_s, share, rule) for rule in RULES), key=MAKESPAN)
-
+    orderings: dict[tuple[Shape, int], Ordering] = {}
     groups: list[Group] = []
     makespan_s, first = 0.0, 0
     working = [(stages, share) for stages, share in zip(pipelines, shares, strict=True) if share]
     for replica, (stages, share) in enumerate(working):
-        ordering = best_ordering(costs.loads(stages), costs.hops_s(stages), share)
+        key = (costs.shape(stages), share)
+        if key not in orderings:
+            orderings[key] = order_pipeline(costs, *key, FINAL_EFFORT, makespan_s)
         names = _names(costs, range(first, first + share))
-        for place, (stage, order) in enumerate(zip(stages, ordering.orders, strict=True)):
+        for place, (stage, order) in enumerate(zip(stages, orderings[key].orders, strict=True)):
             groups.append(_group(stage, order, names, replica, place))
-        makespan_s, first = max(makespan_s, ordering.makespan_s), first + share
+        makespan_s, first = max(makespan_s, orderings[key].makespan_s), first + share
     return _candidate(costs, groups, makespan_s)
 
 
@@ -84,8 +103,7 @@ def assemble_migrating(
     def delay_s(sender: int, receiver: int) -> float:
         return hop_s(costs.scenario, stages[sender].unit.devices, stages[receiver].unit.devices)
 
-    in_turn = [routes[batch] for batch in batches]
-    ordering = min((order_operations(loads, in_turn, delay_s, r) for r in RULES), key=MAKESPAN)
+    ordering = best_ordering(costs, loads, [routes[n] for n in batches], delay_s, FINAL_EFFORT // 2)
     names = _names(costs, batches)
     groups = [
         _group(stage, order, names, *label)
@@ -118,4 +136,5 @@ def _group(
 
 def _candidate(costs: Costs, groups: list[Group], makespan_s: float) -> Candidate:
     plan = Plan(tuple(groups))
+    costs.meter.spent_s += sum(len(group.order) for group in groups) * budget.WRITE_ONE_OPERATION_S
     return Candidate(makespan_s + closing_s(costs.scenario, plan), plan)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from scheduling.core.cost import cumulative_work_s, group_speed, hop_s
 from scheduling.core.memory import room_for, span_total
 from scheduling.core.scenario import Scenario
+from scheduling.core.search.budget import Meter
 
 
 class Unit(NamedTuple):
@@ -45,19 +46,26 @@ class Load(NamedTuple):
         return self.forward_s + self.backward_s + self.weight_s
 
 
+Shape = tuple[tuple[Load, ...], tuple[float, ...]]  # a pipeline's loads, and the hops between them
+
+
 class Costs:
     """A scenario's cost model, in the form that the search asks it millions of times."""
 
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, meter: Meter | None = None) -> None:
         self.scenario = scenario
+        self.meter = meter or Meter()
         self.layers = scenario.model.layers
         self.degrees = sorted(scenario.tp_efficiency)
+        self.efficiencies = tuple(sorted(scenario.tp_efficiency.items()))
         forward, backward, weight = cumulative_work_s(scenario.model)
         if not scenario.split_backward:
             backward, weight = backward + weight, 0 * weight
         self._below: list[list[float]] = [row.tolist() for row in (forward, backward, weight)]
         self.forward_below_s = self._below[0]
         self.total_below_s: list[float] = (forward + backward + weight).tolist()
+        passes = forward + backward
+        self.round_trip_above_s: list[float] = (passes[-1] - passes).tolist()
         self._loads: dict[tuple[int, float, int, int], Load] = {}
 
     def unit(self, devices: Iterable[int]) -> Unit:
@@ -80,12 +88,12 @@ class Costs:
     def loads(self, stages: Iterable[Stage]) -> tuple[Load, ...]:
         return tuple([self.load(len(u.devices), u.speed, first, end) for u, first, end in stages])
 
-    def hops_s(self, stages: Sequence[Stage]) -> tuple[float, ...]:
-        """The delay after each stage but the last."""
+    def shape(self, stages: Pipeline) -> Shape:
+        """All that the pipeline's timing depends on."""
         if not self.scenario.slow_links:
-            return (self.scenario.transfer_s,) * (len(stages) - 1)
+            return self.loads(stages), (self.scenario.transfer_s,) * (len(stages) - 1)
         ends = pairwise(stage.unit.devices for stage in stages)
-        return tuple(hop_s(self.scenario, sender, receiver) for sender, receiver in ends)
+        return self.loads(stages), tuple(hop_s(self.scenario, *pair) for pair in ends)
 
     def by_node(self, devices: Iterable[int]) -> list[list[int]]:
         """The living ones among `devices`, node by node, the fastest first."""

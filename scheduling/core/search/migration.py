@@ -1,4 +1,4 @@
-"""Progress-aware migration: a replica that lags at a stage hands micro-batches to one that leads."""
+"""Progress-aware migration: a replica that lags at a stage hands work to one that leads."""
 
 from collections.abc import Sequence
 from heapq import heappop, heappush

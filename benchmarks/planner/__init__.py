@@ -1,0 +1,1 @@
+"""Measurements of the planner. docs/benchmarks/planner.md has the commands and results."""

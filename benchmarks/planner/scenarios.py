@@ -1,0 +1,73 @@
+"""Fresh fault scenarios on the paper's shapes, drawn from a seed."""
+
+from random import Random
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from scheduling.core.presets import DEFAULT_TOKENS, estimate_model, load_preset
+from scheduling.core.scenario import Launch, Part, Scenario
+
+DEVICES_PER_NODE = 8
+LINK_BYTES_PER_S = 25e9  # 200 Gb/s
+EVEN_EFFICIENCY = {1: 1.0, 2: 0.97, 3: 0.947, 4: 0.924, 5: 0.903, 6: 0.882, 7: 0.862, 8: 0.843}
+FAULTS = ("dead1", "dead-many", "node", "slow-weak", "slow-severe", "mixed")
+
+
+class Shape(NamedTuple):
+    preset: str
+    launch: Launch
+    micro_batches: int
+
+
+PAPER_SHAPES = (
+    Shape("llama2-7b", Launch(tp=4, dp=2, pp=2), 16),
+    Shape("llama2-13b", Launch(tp=4, dp=2, pp=4), 32),
+    Shape("llama2-30b", Launch(tp=4, dp=2, pp=8), 64),
+    Shape("llama2-70b", Launch(tp=4, dp=4, pp=16), 256),
+)
+
+
+def healthy_scenario(shape: Shape) -> Scenario:
+    """Layers only, as the referee has it. A degree that splits the heads unevenly is slower."""
+    architecture = load_preset(shape.preset)
+    heads = architecture.num_attention_heads
+    return Scenario(
+        name=f"{shape.preset}-{shape.launch.device_count}",
+        model=replace(estimate_model(architecture), embedding=Part(), head=Part()),
+        launch=shape.launch,
+        micro_batches=shape.micro_batches,
+        tp_efficiency={
+            degree: round(efficiency * heads / degree / -(-heads // degree), 3)
+            for degree, efficiency in EVEN_EFFICIENCY.items()
+            if degree <= shape.launch.tp
+        },
+        speeds=(1.0,) * shape.launch.device_count,
+        transfer_s=2 * DEFAULT_TOKENS * architecture.hidden_size / LINK_BYTES_PER_S,
+        device_bytes=72e9,
+        devices_per_node=DEVICES_PER_NODE,
+    )
+
+
+def faulty_scenario(shape: Shape, fault: str, random: Random) -> Scenario:
+    """`dead-many` and `mixed` hit one device in eight."""
+    scenario = healthy_scenario(shape)
+    count = len(scenario.speeds)
+    hit = random.sample(range(count), count // 8)
+    node = hit[0] - hit[0] % DEVICES_PER_NODE
+    changed = {
+        "dead1": {hit[0]: 0.0},
+        "dead-many": dict.fromkeys(hit, 0.0),
+        "node": dict.fromkeys(range(node, node + DEVICES_PER_NODE), 0.0),
+        "slow-weak": {hit[0]: random.uniform(0.6, 0.75)},
+        "slow-severe": {hit[0]: random.uniform(0.25, 0.35)},
+        "mixed": {d: random.uniform(0.3, 0.8) if n % 2 else 0.0 for n, d in enumerate(hit)},
+    }[fault]
+    speeds = tuple(round(changed.get(device, 1.0), 2) for device in range(count))
+    return replace(scenario, name=f"{scenario.name}-{fault}", speeds=speeds)
+
+
+def fresh_scenarios(seed: int) -> list[Scenario]:
+    """Each of the paper's shapes under each kind of fault."""
+    random = Random(seed)
+    return [faulty_scenario(shape, fault, random) for shape in PAPER_SHAPES for fault in FAULTS]
