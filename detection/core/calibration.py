@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from cluster.core.timeline import Floats
-from detection.core import culprits, predictor, stats
+from detection.core import culprits, stats
 from detection.core.cases import Casebook
 from detection.core.comparisons import compare
 from detection.core.groups import Examination, GroupModel
 from detection.core.layout import Layout
+from detection.core.levels import Past, first_predictor
 from detection.core.lookout import Lookout
-from detection.core.regression import RobustFit
 from detection.core.replay import light_and_middle
 from detection.core.routing import Routing
 from detection.core.sample import Sample
@@ -21,15 +21,14 @@ from detection.core.step_model import StepModel
 def calibrate(
     layout: Layout,
     steps: list[tuple[Sample, Routing]],
-    fits: dict[int, RobustFit],
-    former_s: Floats,
+    past: Past,
     book: Casebook,
 ) -> tuple[GroupModel, list[float]]:
     """The model, and the log of each step's time over the model's, with slow devices healed."""
     samples = [sample for sample, _ in steps]
     learnt = None
     if any(sample.has_times for sample in samples):
-        learnt = predictor.calibrate(layout, steps, fits, former_s, _known_slowdowns(layout, book))
+        learnt = first_predictor(layout, steps, past)
     trusted = np.ones(len(layout), dtype=np.bool_)
     for _ in range(2):  # the second time, without the groups that stood out as references
         comparisons = [
@@ -54,7 +53,7 @@ def calibrate(
         return [
             model.examine(layout, routing, sample, comparison, excess)
             for (sample, routing), comparison in zip(steps, comparisons, strict=True)
-        ]
+        ][len(steps) // 5 :]  # the very first steps fill caches and compile
 
     seen = examine()
     if learnt and learnt.varied:
@@ -72,7 +71,7 @@ def calibrate(
     return model, [math.log(a / b) for a, b in zip(healed_s, modelled_s, strict=True)]
 
 
-def _known_slowdowns(layout: Layout, book: Casebook) -> Floats:
+def known_slowdowns(layout: Layout, book: Casebook) -> Floats:
     slowdowns = np.ones(len(layout))
     for case in book.of("slow_device"):
         if case.is_slow:

@@ -42,6 +42,7 @@ class Case(Struct, kw_only=True):
     gradual: bool = False
     excluded: bool = False
     singled_out: bool = False
+    probed: bool = False
     member_excess: dict[int, float] = {}  # summed over `member_samples`, against its TP mates
     member_samples: int = 0
     note: str = ""

@@ -44,7 +44,7 @@ def _name_device(
         case.member_samples += 1
     margin = max(case.excess / 2, MEMBER_MARGIN) * case.member_samples
     apart = sorted(rank for rank, excess in case.member_excess.items() if excess > margin)
-    if apart or not case.singled_out:
+    if (apart or not case.singled_out) and not case.probed:
         case.ranks = apart or layout.reporting[group]
         case.singled_out = bool(apart) or len(case.group_ranks) == 1
 

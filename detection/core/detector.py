@@ -79,6 +79,12 @@ class Detector:
         """Call before the first step of a generation that runs an explicit plan."""
         self._state.plans[generation] = plan
 
+    def single_out(self, key: str, ranks: list[int]) -> None:
+        """A probe has shown that an open incident lies with these ranks of its group alone."""
+        for case in self._state.book.of("slow_device"):
+            if case.key == key and ranks:
+                case.ranks, case.singled_out, case.probed = sorted(ranks), True, True
+
     def judge(self, table: StepTable) -> Verdict:
         state, timing = self._state, _timing_of(table)
         if self.takes_timings and _is_bare(table):

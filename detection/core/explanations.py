@@ -94,7 +94,7 @@ def _reasons(case: Case) -> list[str]:
         (case.note, bool(case.note)),
         (
             "Its TP mates only wait for it: their own compute is normal.",
-            case.singled_out and shared,
+            case.singled_out and shared and not case.probed,
         ),
         (
             "One slow GPU holds up its whole TP group, so any member may be the one.",

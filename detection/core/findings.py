@@ -25,7 +25,7 @@ Cause = Literal[
 
 MEMORY = 0.9995  # of the shares, for each sample
 MAX_PAUSES = 64
-NOTABLE = 0.01  # of step time, for a main cause
+NOTABLE = 0.005  # of step time, for a main cause
 
 # The share of step time from which each is reported, what it says, and what to do.
 _FINDINGS: dict[FindingKind, tuple[float, str, str]] = {
@@ -129,6 +129,16 @@ class Ledger(Struct):
         self.lost_s[cause] = self.lost_s.get(cause, 0.0) + lost_s
         self.recent_lost_s[cause] = self.recent_lost_s.get(cause, 0.0) + lost_s
         self.gpu_hours[cause] = self.gpu_hours.get(cause, 0.0) + gpu_hours
+
+    def add_pause(self, step: int, lost_s: float, gpu_hours: float) -> None:
+        """A spike is noise until it proves to be periodic."""
+        self.pauses.record(step, lost_s, gpu_hours)
+        self.charge("noise", lost_s, gpu_hours)
+
+    def end_pause(self, stride: int) -> None:
+        lost_s, gpu_hours = self.pauses.finish(stride)
+        self.charge("periodic_pause", lost_s, gpu_hours)
+        self.charge("noise", -lost_s, -gpu_hours)
 
     def findings(self) -> list[Finding]:
         found = []

@@ -26,7 +26,8 @@ class Assessment(NamedTuple):
 
     modelled_s: float  # on healthy devices; its ratio to the observed time is what is watched
     forecast_s: float  # the same, from nothing that was measured in this step
-    slack: float = 0.0  # as a log: what culprits, pauses and the model's doubt could explain
+    slack: float = 0.0  # as a log: what culprits and pauses could explain
+    doubt: float = 0.0  # as a log: how wrong the model may be
     clean: bool = True  # no culprit is at work
     losses_s: dict[Cause, float] = {}  # to inefficiencies
     case_losses_s: dict[str, float] = {}
@@ -177,7 +178,8 @@ class GroupModel(Struct, kw_only=True):
         return Assessment(
             modelled_s=modelled_s,
             forecast_s=forecast_s,
-            slack=slack + seen.workload.doubt + self.steps.doubt(seen.workload),
+            slack=slack,
+            doubt=seen.workload.doubt + self.steps.doubt(seen.workload),
             clean=not (excess.any() or delays_s),
             losses_s=losses_s,
             case_losses_s=case_losses_s,

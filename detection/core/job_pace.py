@@ -48,7 +48,7 @@ class JobPace(Struct, kw_only=True):
         """A step that the job marked as a checkpoint or an evaluation."""
         lost_s = min(marked_s, now.step_s) or max(now.step_s - (expected_s or now.step_s), 0.0)
         self.ledger.add_step(now.step_s)
-        self.ledger.pauses.record(now.step, lost_s, now.gpu_hours * lost_s / now.step_s)
+        self.ledger.add_pause(now.step, lost_s, now.gpu_hours * lost_s / now.step_s)
 
     def judge(
         self,
@@ -68,8 +68,8 @@ class JobPace(Struct, kw_only=True):
             pace.settle(now.step, [value + math.log(max(1 - lost_s / now.step_s, 0.01))])
             self.provisional = not found.clean
             return True, self._charge_cases(now, 0.0, found, book)
-        excess = pace.observe(now.step, value, now.step_s, found.slack, strictness)
-        threshold = pace.threshold(strictness)
+        threshold = pace.threshold(strictness) + found.doubt
+        excess = pace.observe(now.step, value - found.slack, now.step_s, found.doubt, strictness)
         case = self._follow(now, excess, found, book, strictness)
         usual = case is None and excess <= threshold
         if not book.open and found.clean:
@@ -82,9 +82,9 @@ class JobPace(Struct, kw_only=True):
         ledger.add_step(now.step_s)
         if not case and excess > max(PAUSE, threshold):
             share = -math.expm1(-excess)
-            ledger.pauses.record(now.step, share * now.step_s, share * now.gpu_hours)
+            ledger.add_pause(now.step, share * now.step_s, share * now.gpu_hours)
         elif ledger.pauses.running:
-            ledger.charge("periodic_pause", *ledger.pauses.finish(now.stride))
+            ledger.end_pause(now.stride)
         for cause, lost_s in found.losses_s.items():
             ledger.charge(cause, lost_s, now.gpu_hours * lost_s / now.step_s)
         return usual, self._charge_cases(now, excess, found, book) if book.open else 0.0
@@ -95,7 +95,9 @@ class JobPace(Struct, kw_only=True):
         pace = self.pace
         for case in book.of("slow_job") if book.open else ():
             case.plot(now.step, now.step_s, excess)
-            if case.still_slow(excess, FLOOR * strictness, pace.threshold(strictness)):
+            if case.still_slow(
+                excess - found.doubt, FLOOR * strictness, pace.threshold(strictness)
+            ):
                 case.record_slow(excess)
             else:
                 case.record_healthy(now.step)
@@ -117,7 +119,7 @@ class JobPace(Struct, kw_only=True):
             gradual=gradual,
         )
         for beat in beats:
-            if beat.excess > pace.threshold(strictness):
+            if beat.excess > FLOOR * strictness:
                 case.record_slow(beat.excess)
         for beat in pace.recent:
             case.plot(beat.step, beat.observed_s, beat.excess)

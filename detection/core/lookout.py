@@ -27,10 +27,11 @@ KIND_OF: dict[View, IncidentKind] = {
 LIMITS: dict[View, tuple[float, float]] = {
     "stage": (0.023, 0.04),
     "both": (0.023, 0.04),
-    "route": (0.033, 0.08),
+    "route": (0.023, 0.08),
     "data": (0.03, 0.05),
     "link": (0.25, 0.4),
 }
+UNWEIGHED_ROUTE = (0.033, 0.08)  # without lengths, a change of data moves whole stages apart
 LINK_PAD = 0.04  # of a step, over all its hops: a link must cost a quarter of this to page
 
 
@@ -61,8 +62,9 @@ class Lookout(Struct, kw_only=True):
             for sample, readings in zip(samples, devices, strict=True)
         ]
         steps = [sample.step for sample in samples]
+        limits = LIMITS if samples[-1].has_lengths else LIMITS | {"route": UNWEIGHED_ROUTE}
         lookout.watches = {
-            view: Watch.calibrated([row[view] for row in rows], steps, *LIMITS[view])
+            view: Watch.calibrated([row[view] for row in rows], steps, *limits[view])
             for view in rows[0]
         }
         return lookout
@@ -209,7 +211,7 @@ def _open_case(view: View, watch: Watch, unit: int, pad_s: float) -> Case:
     ):
         case.plot(step, observed_s, excess)
     for excess in excesses[-ago:]:
-        if excess > watch.floor / 2:
+        if excess > max(watch.floor / 2, excesses[-1] / 3):
             case.record_slow(excess)
     case.gradual = ago == len(watch.steps) and not case.from_start
     return case

@@ -10,7 +10,7 @@ from detection.core import stats
 
 SETTLING_SAMPLES = 6  # to learn a restarted job or a new plan
 SAMPLES_TO_ALARM = 5
-RECENT = 20  # more than half of these being slow is also an alarm
+RECENT, MOST = 20, 12  # so many of the recent samples being somewhat slow is also an alarm
 FLOOR = 0.04  # healthy jobs wander by up to 3%
 LEVEL_SAMPLES = 60
 NOISE_SAMPLES = 200
@@ -32,11 +32,13 @@ class Pace(Struct, kw_only=True):
     anchor_step: int = 0  # when the level was last near it
     noise: float = 0.0
     reach: float = 0.0  # how far noise alone can carry several samples in a row
+    long_reach: float = 0.0  # and how far it can carry most of the recent ones
     values: list[float] = []
     errors: list[float] = []
     held: list[float] = []  # a slow run, learnt only if it ends without an alarm
     recent: list[Beat] = []
     slow_bits: int = 0  # one for each recent sample, the latest lowest
+    raised_bits: int = 0  # the same, for somewhat slow
     learnt: int = 0
     fault_level: float | None = None  # of an open incident, when a restart or plan came
 
@@ -45,7 +47,8 @@ class Pace(Struct, kw_only=True):
         if self.level is not None and not self.settling:
             self.fault_level = None if fault_excess is None else self.level + fault_excess
         self.settling = max(samples, self.settling)
-        self.values, self.held, self.recent, self.slow_bits = [], [], [], 0
+        self.values, self.held, self.recent = [], [], []
+        self.slow_bits = self.raised_bits = 0
 
     def settle(self, step: int, values: list[float], finish: bool = False) -> None:
         self.values += values
@@ -65,26 +68,28 @@ class Pace(Struct, kw_only=True):
         return max(FLOOR * strictness, self.reach * strictness**0.3)
 
     def observe(
-        self, step: int, value: float, observed_s: float, slack: float, strictness: float
+        self, step: int, value: float, observed_s: float, doubt: float, strictness: float
     ) -> float:
-        """The sample's excess over a healthy step, beyond what `slack` excuses."""
+        """The sample's excess over a healthy step."""
         assert self.level is not None
-        excess = value - slack - min(self.level, self.anchor + self._leash)
+        excess = value - min(self.level, self.anchor + self._leash)
         self.recent.append(Beat(step, excess, observed_s))
         if len(self.recent) > RECENT:
             del self.recent[0]
-        self.slow_bits = (self.slow_bits << 1 | (excess > self.threshold(strictness))) % 2**RECENT
+        slow = excess - doubt > self.threshold(strictness)
+        raised = slow or excess - doubt > max(FLOOR, self.long_reach) * strictness
+        self.slow_bits = (self.slow_bits << 1 | slow) % 2**RECENT
+        self.raised_bits = (self.raised_bits << 1 | raised) % 2**RECENT
         return excess
 
     def alarm(self) -> int:
         """If the job is now shown to be slow, how many samples ago that began; else zero."""
-        bits = self.slow_bits
+        bits = self.raised_bits
         if not bits & 1:
             return 0
-        run = (bits ^ (bits + 1)).bit_length() - 1
-        if run >= SAMPLES_TO_ALARM:
-            return run
-        return bits.bit_length() if 2 * bits.bit_count() > RECENT else 0
+        if _run_length(self.slow_bits) >= SAMPLES_TO_ALARM:
+            return _run_length(self.slow_bits)
+        return bits.bit_length() if bits.bit_count() >= MOST else 0
 
     def freeze(self, ago: int, strictness: float) -> bool:
         """Forget what a fault's beginning taught. True if it crept up, rather than jumped."""
@@ -104,7 +109,7 @@ class Pace(Struct, kw_only=True):
     def learn(self, step: int, value: float) -> None:
         assert self.level is not None
         self.held.append(value)
-        if self.slow_bits & 1:
+        if (self.slow_bits & 1 or self.raised_bits.bit_count() > 4) and len(self.held) < RECENT:
             return
         for held in self.held:
             self.values.append(held)
@@ -130,11 +135,18 @@ class Pace(Struct, kw_only=True):
         self.anchor = level if self.learnt <= YOUNG // 2 else min(self.anchor, level)
         if level < self.anchor + self._leash / 3:
             self.anchor_step = step
-        errors = np.array(self.errors)
-        noise = self.noise = stats.spread(errors - stats.median(errors))
+        errors = np.sort(self.errors)
+        errors -= errors[len(errors) // 2]
+        noise = self.noise = stats.spread(errors)
         # Noise that wanders can stay high for a whole run of samples, so it needs more room.
         wander = 1 - min(_jitter(self.errors) / noise, 1.0) ** 2 if noise else 0.0
         self.reach = (2.4 + 2.2 * wander) * noise * (1 + 3 / len(errors))
+        upper = min(max(float(errors[int(0.84 * len(errors))]), noise), 1.6 * noise)  # for skew
+        self.long_reach = (1.45 + 3.5 * wander) * upper * (1 + 10 / len(errors))
+
+
+def _run_length(bits: int) -> int:
+    return (bits ^ (bits + 1)).bit_length() - 1
 
 
 def _jitter(values: list[float]) -> float:

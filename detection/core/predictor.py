@@ -8,19 +8,14 @@ embedding and the head do not attend.
 import numpy as np
 from msgspec import Struct
 
-from cluster.core.timeline import Floats, Ints
+from cluster.core.timeline import Floats
 from detection.core import stats
 from detection.core.layout import LAST, Layout
-from detection.core.regression import LENGTH_PRIOR, RobustFit, spaced
+from detection.core.regression import RobustFit, spaced
 from detection.core.routing import Routing
-from detection.core.sample import Sample
-from detection.core.stats import Flags
 
-FIT_ROWS = 768
 ROWS_A_STEP = 64
 VARIED = 0.05  # micro-batches that differ by more than this carry different data
-HEALTHY_OFFSET = 0.045
-RESTART_TOLERANCE = 1.08
 DEFAULT_KIND_SHARES = np.array([1 / 3, 2 / 3, 0.0])
 SLOPE_PRIOR = 0.05  # as if a little data had shown every stage to respond alike
 
@@ -114,88 +109,3 @@ class Predictor(Struct, kw_only=True):
 
     def _fit(self, role: int) -> RobustFit:
         return self.fits.get(role) or self.fits[min(self.fits)]
-
-
-def calibrate(
-    layout: Layout,
-    steps: list[tuple[Sample, Routing]],
-    fits: dict[int, RobustFit],
-    former_s: Floats,
-    slowdowns: Floats,
-) -> Predictor:
-    """Learn from the first steps of a layout.
-
-    `former_s` is the level of each group that should be as fast as it was before, and NaN for the
-    others. `slowdowns` are those of open incidents. Both keep a fault from passing as normal.
-    """
-    kind_s = np.sum([sample.kind_s for sample, _ in steps[1:] or steps], axis=0)
-    kind_s = np.stack([stats.sums(part, layout.cohort, 0) for part in kind_s.T], 1)[layout.cohort]
-    kind_shares = stats.divide(kind_s, kind_s.sum(axis=1, keepdims=True))
-    predictor = Predictor(
-        fits=fits if any(sample.has_lengths for sample, _ in steps) else {},
-        level_s=former_s,
-        own_s=former_s,
-        kind_shares=np.where(np.isnan(kind_shares), DEFAULT_KIND_SHARES, kind_shares),
-        drift=np.zeros(len(layout)),
-        response=np.zeros((2, int(layout.cohort.max()) + 1)),
-    )
-    group = np.concatenate([routing.group for _, routing in steps])
-    time_s = np.concatenate([sample.time_s for sample, _ in steps])
-    work = np.concatenate([sample.work for sample, _ in steps])
-    measured_s = _measured_s(predictor, layout, steps)
-    for _ in range(0 if predictor.fits else 2):
-        predictor.fits = _fit_shapes(layout, group, work, time_s / measured_s[group])
-        measured_s = _measured_s(predictor, layout, steps)
-
-    scatter = stats.spread(np.log(time_s / measured_s[group]), quantile=0.8)
-    predictor.varied = not predictor.fits and scatter > VARIED
-    level_s = _levels_s(layout, measured_s / slowdowns, former_s)
-    ordinary = (np.abs(np.log(measured_s / level_s)) < HEALTHY_OFFSET) & (not predictor.varied)
-    predictor.level_s, predictor.own_s = level_s, np.where(ordinary, measured_s, level_s)
-    for sample, routing in steps[1:]:
-        outlier = (measured_s > 1.2 * level_s)[routing.group]
-        predictor.learn_response(layout, routing, np.where(outlier, np.nan, sample.time_s))
-    return predictor
-
-
-def _measured_s(
-    predictor: Predictor, layout: Layout, steps: list[tuple[Sample, Routing]]
-) -> Floats:
-    rows = []
-    for sample, routing in steps:
-        shape = predictor.shape(layout, routing, sample.work)
-        missing = 0 * (shape + sample.time_s)
-        parts = (sample.time_s + missing, shape + missing)
-        rows.append(stats.divide(*(stats.sums(part, routing.group, len(layout)) for part in parts)))
-    return stats.column_medians(np.stack(rows))
-
-
-def _fit_shapes(
-    layout: Layout, group: Ints, work: Floats, relative: Floats
-) -> dict[int, RobustFit]:
-    known = np.isfinite(relative + work[:, 0])
-    rows = {role: known & (layout.role[group] == role) for role in layout.roles}
-    return {
-        role: RobustFit.of(work[at], relative[at], LENGTH_PRIOR, FIT_ROWS)
-        for role, at in rows.items()
-        if at.any()
-    }
-
-
-def _levels_s(layout: Layout, measured_s: Floats, former_s: Floats) -> Floats:
-    level_s = stats.lower_medians(measured_s, layout.cohort)
-    if not layout.stages_known:
-        level_s = np.where(_looks_like_last_stage(measured_s / level_s), measured_s, level_s)
-    change = level_s / former_s
-    as_before_s = former_s * stats.lower_medians(change, np.zeros_like(layout.cohort))
-    level_s = np.where(level_s > RESTART_TOLERANCE * as_before_s, as_before_s, level_s)
-    per_layer_s = stats.median(level_s * layout.degree / layout.layers, default=1.0)
-    return np.where(np.isnan(level_s), per_layer_s * layout.layers / layout.degree, level_s)
-
-
-def _looks_like_last_stage(ratio: Floats) -> Flags:
-    """With no word on stages, an even block of slower ranks at the end may just hold the head."""
-    slower = (np.log(ratio) > HEALTHY_OFFSET) & (ratio < 2)
-    size = int(np.argmin(slower[::-1]))
-    block = np.arange(len(ratio)) >= len(ratio) - size
-    return block & (size > 0 and len(ratio) % size == 0)

@@ -6,12 +6,13 @@ import numpy as np
 from msgspec import Struct
 
 from cluster.core.step_table import StepTable
-from cluster.core.timeline import Floats, Ints
+from cluster.core.timeline import Ints
 from detection.core import stats
-from detection.core.calibration import calibrate
+from detection.core.calibration import calibrate, known_slowdowns
 from detection.core.cases import Casebook
 from detection.core.groups import Assessment, Examination, GroupModel
 from detection.core.layout import Layout, Roster, inferred_layout, planned_layout
+from detection.core.levels import Past
 from detection.core.pace import SETTLING_SAMPLES
 from detection.core.sample import Sample, Sampler
 from resihp_agent.plan import Plan
@@ -34,7 +35,7 @@ class RankJudge(Struct, kw_only=True):
     sampler: Sampler
     model: GroupModel | None = None  # while calibrating, the last one carried over
     waiting: list[Sample] | None = []  # the samples to calibrate on; None once calibrated
-    former_s: Floats  # each group's level, where it should not have changed
+    unchanged: stats.Flags  # groups that should be as fast as in the last layout
     restarted: bool = False
     mismatches: int = 0
     silent: Ints  # samples for which each group has measured nothing
@@ -44,7 +45,7 @@ class RankJudge(Struct, kw_only=True):
         layout = _layout(job, Roster.of(table), plan)
         return cls(
             sampler=Sampler(layout, np.full(layout.replicas, -1)),
-            former_s=np.full(len(layout), np.nan),
+            unchanged=np.zeros(len(layout), dtype=np.bool_),
             silent=np.zeros(len(layout), dtype=np.int64),
         )
 
@@ -94,22 +95,25 @@ class RankJudge(Struct, kw_only=True):
 
     def _calibrate(self, samples: list[Sample], book: Casebook) -> list[float]:
         former = self.model and self.model.predictor
-        fits = former.fits if former and not self.restarted else {}
+        past = Past(
+            fits=former.fits if former and not self.restarted else {},
+            level_s=former.level_s if former else np.full(len(self.layout), np.nan),
+            unchanged=self.unchanged,
+            slowdowns=known_slowdowns(self.layout, book),
+        )
         steps = [(sample, self.sampler.routing(sample.shares)) for sample in samples]
-        self.model, values = calibrate(self.layout, steps, fits, self.former_s, book)
+        self.model, values = calibrate(self.layout, steps, past, book)
         self.waiting, self.restarted = None, False
         return values
 
     def _relearn(self, old: Layout, restarted: bool) -> None:
         layout = self.layout
         self.waiting, self.restarted, self.mismatches = [], self.restarted or restarted, 0
-        self.former_s = np.full(len(layout), np.nan)
+        # After a restart, stages of unknown size may have been cut differently.
+        same_cut = not self.restarted or bool(layout.job.layers)
+        self.unchanged = (layout.unchanged_from(old) >= 0) & same_cut
         if self.model and self.model.predictor:
             self.model.predictor = self.model.predictor.carried(old, layout)
-            # After a restart, stages of unknown size may have been cut differently.
-            if not self.restarted or layout.job.layers:
-                unchanged = layout.unchanged_from(old) >= 0
-                self.former_s[unchanged] = self.model.predictor.level_s[unchanged]
 
     def _check_evidence(self, model: GroupModel, seen: Examination) -> None:
         """Learn afresh when the job starts to report more, or its data starts to vary unseen."""
@@ -150,6 +154,5 @@ def _global_batch(
     once = np.zeros(int(batch.max()) + 1, dtype=np.int64)
     once[batch] = np.arange(len(batch))
     tokens, squares = np.nan_to_num(sample.work[once]).T
-    return float(tokens.sum()), float(
-        np.bincount(layout.replica[group[once]], squares).max()
-    ) or None
+    heaviest = float(np.bincount(layout.replica[group[once]], squares).max())
+    return float(tokens.sum()), heaviest if (squares > tokens).any() else None

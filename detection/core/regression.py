@@ -45,7 +45,7 @@ class RobustFit(Struct, kw_only=True):
             prior=np.array(prior),
             features=features[keep],
             targets=targets[keep],
-            unit=np.where(unit > 0, unit, 1.0),
+            unit=unit,
             slopes=np.array(prior),
             covariance=np.eye(len(prior)),
             seen=np.zeros((2, len(prior))),
@@ -83,8 +83,8 @@ class RobustFit(Struct, kw_only=True):
     def _relative(self, features: Floats) -> Floats:
         """More of the same data moves only the first column; longer documents only the second."""
         relative = features / self.unit
-        relative[:, 1:] -= relative[:, :1] * self.features[:, 1:].any(axis=0)
-        relative[:, 0] -= float(self.features[:, 0].any())
+        relative[:, 1:] -= relative[:, :1]
+        relative[:, 0] -= 1
         return relative
 
     def _refit(self) -> None:

@@ -125,7 +125,10 @@ class Sampler(Struct, dict=True):
         cells, placed = self._cells(routing, rows)
         given = [table.by_micro_batch[name][rows.at[placed]] for name in ("tokens", "sum_squares")]
         known = np.fmax(*given) > 0
-        pairs = np.fmax(np.stack(given, axis=1)[known], 0.0)
+        tokens, squares = (column[known] for column in given)
+        # Either may be missing. Its stand-in keeps the ratio of the two constant.
+        tokens = np.where(tokens > 0, tokens, 1.0)
+        pairs = np.stack([tokens, np.where(squares > 0, squares, tokens)], axis=1)
         by_batch = np.full((int(routing.batch.max(initial=0)) + 1, 2), np.nan)
         by_batch[routing.batch[cells[known]]] = pairs
         work = by_batch[routing.batch]

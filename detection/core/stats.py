@@ -48,7 +48,7 @@ def sums(values: Floats, labels: Ints, size: int) -> Floats:
 
 
 def means(values: Floats, labels: Ints, size: int) -> Floats:
-    return divide(sums(values, labels, size), np.bincount(labels[~np.isnan(values)], None, size))
+    return divide(sums(values, labels, size), np.bincount(labels, ~np.isnan(values), size))
 
 
 def maxima(values: Floats, labels: Ints, size: int) -> Floats:

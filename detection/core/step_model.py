@@ -66,9 +66,9 @@ def workload_from_lengths(
 ) -> Workload:
     """For a job with no micro-batch times. Without lengths either, micro-batches count alike."""
     if not len(routing.group):
-        return Workload(np.array([1.0, 0.0]))
+        return Workload(np.array([1.0, 1.0]))
     known = np.isfinite(sample.work[:, 0])
-    mean = sample.work[known].mean(axis=0) if known.any() else np.array([1.0, 0.0])
+    mean = sample.work[known].mean(axis=0) if known.any() else np.array([1.0, 1.0])
     size = (layout.layers / layout.degree)[routing.group]
     work = np.where(known[:, None], sample.work, mean) * size[:, None]
     shares = np.tile(DEFAULT_KIND_SHARES, (len(layout), 1))
