@@ -32,7 +32,12 @@ def conditions(job: Job) -> dict[int, Condition]:
         incident = row.incident
         speed = 0.0 if row.kind in STOPPAGES else 1 / max(incident.slowdown or 1, 1)
         recovering = incident.recovering and row.closed_at is None
-        for rank in row.excluded_ranks or suspects(incident):
+        ranks = row.excluded_ranks or suspects(incident)
+        if incident.attempt < job.attempt and incident.nodes:
+            # A fault can outlive a restart, but the rank's number may now be another device's.
+            nodes = nodes_by_rank(job)
+            ranks = [rank for rank in ranks if nodes.get(rank) in incident.nodes]
+        for rank in ranks:
             if rank not in found or speed < found[rank].speed:
                 found[rank] = Condition(speed, row.pk, incident.kind, recovering)
     return found

@@ -26,6 +26,7 @@ class Settings(NamedTuple):
 
     record: JobRecord
     sensitivity: Sensitivity
+    culprits: dict[str, list[int]]  # that probes have singled out, by their incident's key
 
 
 def load_parts(step_ids: Iterable[int]) -> dict[int, list[bytes]]:
@@ -33,7 +34,7 @@ def load_parts(step_ids: Iterable[int]) -> dict[int, list[bytes]]:
     parts = defaultdict(list)
     rows = StepData.objects.filter(step__in=list(step_ids)).order_by("pk")
     for step_id, payload in rows.values_list("step", "payload"):
-        parts[step_id].append(payload)
+        parts[step_id].append(bytes(payload))
     return parts
 
 
@@ -71,6 +72,8 @@ class Feed:
             self._detector = Detector(settings.record, settings.sensitivity)
         self._detector.describe(settings.record)
         self._detector.sensitivity = settings.sensitivity
+        for key, ranks in settings.culprits.items():
+            self._detector.single_out(key.removeprefix(f"{self.first_sample}:"), ranks)
         self._settings = settings
         return True
 

@@ -97,5 +97,7 @@ def _close_judged(row: IncidentRow, restarted: bool, working: set[int], now: dat
         close(row, now, "The job has been restarted.")
     elif working and left_out and incident.kind == "slow_device":
         close(row, now, f"The job goes on without {name_some('rank', left_out)}.", left_out)
+    elif incident.evidence.details.get("excluded"):
+        close(row, now, "The job no longer uses the device.")
     else:
         close(row, now, f"The job has been healthy since step {incident.end_step}.")

@@ -28,7 +28,6 @@ from detection.models import DetectorSnapshot, JobHealth, StepSummary
 SLICE_S = 0.2
 SNAPSHOT_EVERY = timedelta(seconds=15)
 SNAPSHOT_EVERY_SAMPLES = 30
-UNLOAD_AFTER = timedelta(minutes=10)
 
 logger = logging.getLogger(__name__)
 
@@ -66,12 +65,10 @@ class Judge:
         """Judge what is ready, for about SLICE_S. Returns whether more may be ready."""
         rows = self.arrivals.ready(job, now, listening_since, attendance)
         if not rows:
-            self._rest(job, now)
+            self._save_if_overdue(job, now)
             return False
         feed = self._feed = self._feed or Feed(job, health)
-        sensitivity = cast(Sensitivity, health.sensitivity)
-        reconfigured = feed.configure(Settings(job.record_for(rows[0].attempt), sensitivity))
-        if reconfigured:
+        if feed.configure(_settings(job, health, rows[0].attempt)):
             self._save(job, feed, now)
         piece = self._judge(job, feed, rows)
         self._commit(job, feed, piece, now)
@@ -80,7 +77,7 @@ class Judge:
         elif self.samples - feed.saved_samples >= SNAPSHOT_EVERY_SAMPLES:
             self._save(job, feed, now)
         else:
-            self._rest(job, now)
+            self._save_if_overdue(job, now)
         return len(piece.summaries) < len(rows) or len(rows) > 1
 
     def _judge(self, job: Job, feed: Feed, rows: list[Step]) -> _Slice:
@@ -152,14 +149,10 @@ class Judge:
             columns["profile_body"] = msgspec.msgpack.encode(profile)
         return columns
 
-    def _rest(self, job: Job, now: datetime) -> None:
-        """Store a snapshot that is overdue, and give back the memory of a job that is quiet."""
-        if self._feed is None:
-            return
-        if self._feed.saved_samples < self.samples and now - self._saved_at > SNAPSHOT_EVERY:
-            self._save(job, self._feed, now)
-        elif now - self._saved_at > UNLOAD_AFTER:
-            self._feed = None
+    def _save_if_overdue(self, job: Job, now: datetime) -> None:
+        feed = self._feed
+        if feed and feed.saved_samples < self.samples and now - self._saved_at > SNAPSHOT_EVERY:
+            self._save(job, feed, now)
 
     def _save(self, job: Job, feed: Feed, now: datetime) -> None:
         last = self._last
@@ -180,6 +173,14 @@ class Judge:
             snapshot.save()
             changes.announce(job.pk)
         feed.saved_samples, self._saved_at = self.samples, now
+
+
+def _settings(job: Job, health: JobHealth, attempt: int) -> Settings:
+    probed = job.incidents.filter(closed_at=None, validation_body__has_key="culprits")
+    culprits = {
+        row.key: row.validation.culprits for row in probed.only("key", "job", "validation_body")
+    }
+    return Settings(job.record_for(attempt), cast(Sensitivity, health.sensitivity), culprits)
 
 
 def _fill(summary: StepSummary, verdict: Verdict, parts: int) -> None:

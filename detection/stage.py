@@ -14,6 +14,7 @@ from detection.judging import Judge, Overtaken
 from detection.models import JobHealth
 from detection.watching import Watcher
 
+UNLOAD_AFTER = timedelta(minutes=10)  # without a record or a running rank
 RETRY_AFTER = timedelta(seconds=15)  # a job that keeps failing must not take the others' time
 
 
@@ -68,6 +69,9 @@ def _advance(
     _show_trouble(job, health, watcher.trouble)
     if rows or judged or watcher.trouble:
         _tend(job, health, watcher, tracker.judge.arrivals.pending, now)
+    running = watcher.scene and any(view.running for view in watcher.scene.heard)
+    if not (behind or running) and now - (job.last_record_at or job.created_at) > UNLOAD_AFTER:
+        forget(job.pk)
     return behind
 
 

@@ -9,8 +9,8 @@ from alerts import services
 from alerts.core.message import SEVERITIES
 from alerts.models import Channel, Delivery
 from cluster.access import actor_of
+from cluster.api.formats import validated
 from cluster.api.permissions import IsOperator
-from detection.api.validating import validated
 
 
 class ChannelSerializer(serializers.ModelSerializer[Channel]):

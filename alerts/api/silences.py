@@ -7,8 +7,8 @@ from rest_framework.response import Response
 from alerts import services
 from alerts.models import Silence
 from cluster.access import actor_of
+from cluster.api.formats import validated
 from cluster.models import Job, Node
-from detection.api.validating import validated
 from detection.models import IncidentRow
 
 

@@ -7,8 +7,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from cluster.api.formats import validated
 from cluster.api.permissions import IsViewer
-from detection.api.validating import validated
 from detection.uploads import analyze_upload
 
 

@@ -8,8 +8,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from cluster.access import actor_of
+from cluster.api.formats import validated
 from detection import services
-from detection.api.validating import validated
 from detection.core.phrases import KIND_TITLES
 from detection.models import Comment, IncidentRow
 

@@ -10,11 +10,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from cluster.access import actor_of
+from cluster.api.formats import validated
 from cluster.errors import Missing
 from cluster.models import Job
 from detection import devices, history, services
 from detection.api.download import csv_download
-from detection.api.validating import validated
 from detection.history import Bound
 from detection.incidents import to_json
 from detection.models import JobHealth

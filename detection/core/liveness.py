@@ -81,7 +81,7 @@ def revise(known: Stoppage, found: Stoppage | None, scene: Scene) -> Stoppage:
 
 def ending(known: Stoppage, scene: Scene) -> Ending | None:
     """Only signs of life end a stop. Silence, as after a restart of the server, does not."""
-    down = [rank for rank in known.places if scene.is_missing(rank)]
+    down = [rank for rank in sorted(known.places) if scene.is_missing(rank)]
     if known.kind == "hang":
         moved = (scene.progressed_s or 0.0) > known.since_s + FROZEN_FLOOR_S / 2
         finished = scene.present and not any(view.running or view.dead for view in scene.views)
@@ -143,11 +143,15 @@ def _lost(scene: Scene, silent: list[NodeView], deaths: list[_Death]) -> Stoppag
     confirmed, reason = _corroborate(scene, deaths)
     if scene.survives:
         places |= {death.rank: death.node for death in deaths}
+    since_s = max(view.heard_s for view in silent)
+    step = max((view.step for view in silent if view.step is not None), default=None)
+    if scene.steps_on(since_s, step):  # the agent went first, and the job stopped only later
+        since_s, step = scene.now_s - scene.halted_s, scene.step
     return Stoppage(
         kind="lost_node" if gone else "dead_rank",
         places=places,
-        since_s=max(view.heard_s for view in silent),
-        step=max((view.step for view in silent if view.step is not None), default=None),
+        since_s=since_s,
+        step=step,
         summary=summary,
         reasons=[reason],
         confirmed=confirmed,

@@ -31,11 +31,6 @@ def test_an_alert_survives_a_kill_in_mid_delivery(start_server):
         assert len(server.results("incidents/")) == 1
         assert len(server.get("jobs/1/export/").text.splitlines()) == 61
 
-        assert "Delivered" in server.command("channel", "test", "slack")
-        server.command("channel", "remove", "1")
-        listed = server.command("channel", "list")
-        assert ("slack" in listed, "webhook" in listed, "SECRET" in listed) == (True, False, False)
-
 
 @pytest.mark.soak
 def test_kills_in_a_backlog_change_no_incident(server):

@@ -21,7 +21,12 @@ def at(sample):
 def extend(job, samples):
     StepSummary.objects.bulk_create(
         StepSummary(
-            job=job, sample=n, attempt=0, step=10 * n, generation=0, at=at(n),
+            job=job,
+            sample=n,
+            attempt=0,
+            step=10 * n,
+            generation=0,
+            at=at(n),
             observed_s=9.0 if n == SPIKE else 1.0,
             expected_s=1.0 if n >= 10 else None,
             pause="checkpoint" if n == 2_000 else "",
@@ -74,11 +79,11 @@ def test_pruning_leaves_rollups_that_still_chart_and_export(job):
 def test_the_history_stops_growing(settings):
     settings.SUMMARY_DAYS = 0.1
     job, sizes = Job.objects.create(name="steady"), []
-    for first in range(0, 4_096, 512):
+    for first in range(0, 1_536, 512):
         extend(job, range(first, first + 512))
         retention.prune(at(first + 512))
-        sizes.append(StepSummary.objects.count() + Rollup.objects.count())
-    assert max(sizes[4:]) <= max(sizes[:4]) + 8  # the coarser spans have yet to fill
+        sizes.append((StepSummary.objects.count(), Rollup.objects.filter(span=16).count()))
+    assert sizes == [(16, 16)] * 3
 
 
 def test_summaries_that_a_replay_needs_are_not_pruned(job):

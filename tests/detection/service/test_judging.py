@@ -81,6 +81,15 @@ def test_each_attempt_is_judged_under_its_own_description(bench):
     assert [bool(row.closed_at) for row in bench.rows] == [True]
 
 
+@pytest.mark.parametrize(("node", "slow_ranks"), [("node-0", [1]), ("spare", [])])
+def test_a_fault_outlives_a_restart_only_on_its_own_node(bench, node, slow_ranks):
+    bench.push([LAYOUT, *steps(range(30), slow=slow_rank(1, 15))])
+    relaunched = steps(range(3), attempt=1)
+    bench.push([record | {"node": node} if record["rank"] < 2 else record for record in relaunched])
+    bench.turn()
+    assert list(conditions(bench.job)) == slow_ranks
+
+
 def test_a_resumed_judge_replays_what_was_judged_and_not_what_came_late(bench):
     records = [LAYOUT, *steps(range(70), slow=two_faults)]
     late = [r for r in records if r.get("rank") == 1 and r["step"] in (21, 22)]

@@ -18,9 +18,9 @@ def slow_group(step, rank):
     return 1.5 if rank in (2, 3) and step >= 15 else 1.0
 
 
-def beat(bench):
+def beat(bench, phase="compute"):
     statuses = [{"rank": rank, "phase": "compute", "step": 1} for rank in range(8)]
-    statuses[3]["gpu"] = HOT
+    statuses[3] |= {"gpu": HOT, "phase": phase}
     bench.beat({f"node-{node}": statuses[2 * node : 2 * node + 2] for node in range(4)})
 
 
@@ -89,6 +89,7 @@ def test_an_excluded_device_is_probed_until_it_has_recovered(suspected):
     switch = ApplyPlan(id=0, job="llama", attempt=0, generation=1, plan=Plan(tuple(groups)))
     commands.send(bench.job, switch, bench.now, 60)
     bench.push(steps(range(22, 60), [0, 1, 2, 4, 5, 6, 7], tp=2, generation=1))
+    beat(bench, "standby")
     bench.turn(4)
     (row,) = bench.rows
     assert (bool(row.closed_at), row.excluded_ranks) == (True, [3])
