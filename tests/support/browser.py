@@ -1,0 +1,62 @@
+"""Chromium, with every complaint of its pages collected."""
+
+import shutil
+from contextlib import contextmanager
+
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.server import DEADLINE_S
+from tests.support.services import require
+
+DESKTOP = {"width": 1360, "height": 900}
+PHONE = {"width": 390, "height": 800}
+_REPORT_VIOLATIONS = """document.addEventListener("securitypolicyviolation",
+    (event) => console.error(`policy: ${event.violatedDirective} in ${event.sourceFile}`))"""
+
+
+@contextmanager
+def chromium():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    require(program, "Chromium")
+    expect.set_options(timeout=DEADLINE_S * 1000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+class Visitor:
+    """A browser profile with one page. `complaints` holds errors, dialogs and outside requests."""
+
+    def __init__(self, browser, site, **options):
+        self.complaints = []
+        self.context = browser.new_context(base_url=site, **{"viewport": DESKTOP, **options})
+        self.context.set_default_timeout(DEADLINE_S * 1000)
+        self.context.add_init_script(_REPORT_VIOLATIONS)
+        self.page = self.context.new_page()
+        self.page.on("console", self._hear)
+        self.page.on("pageerror", lambda error: self.complaints.append(error.stack))
+        self.page.on("dialog", self._answer)
+        self.page.on("request", lambda request: self._check(request.url, site))
+
+    def _hear(self, message):
+        if message.type in ("error", "warning"):
+            self.complaints.append(message.text)
+
+    def _answer(self, dialog):
+        if dialog.type != "confirm":
+            self.complaints.append(f"a dialog opened: {dialog.message}")
+        dialog.accept()
+
+    def _check(self, url, site):
+        if not url.startswith(site):
+            self.complaints.append(f"an outside request: {url}")
+
+    def open(self, address):
+        """Returns once every figure is drawn."""
+        self.page.goto(address)
+        expect(self.page.get_by_text("Timing the latest step")).to_have_count(0)
+        expect(self.page.locator("[data-figure]:not(:has(canvas, .main-svg))")).to_have_count(0)
+        return self.page
