@@ -19,7 +19,7 @@ class Sighting(Struct, kw_only=True, gc=False):
     speaker: str | None = None  # tells ranks apart where all of them print the same step
     node: str | None = None
     parts_s: dict[str, float] = {}  # by field of the step record
-    source: str = ""
+    source: str = ""  # tells apart progress bars, of which only some count training steps
     # Logs often show a step twice. Only the lowest number that a log has is read.
     preference: int = 0
 
@@ -40,6 +40,12 @@ class Start(Struct):
     speaker: str | None = None
 
 
+class Vouch(Struct):
+    """This source follows the training itself, where others like it may follow other work."""
+
+    source: str
+
+
 class Layout(Struct):
     tp: int
     pp: int
@@ -47,4 +53,4 @@ class Layout(Struct):
     cp: int
 
 
-Event = Sighting | Pause | BackgroundSave | Start | Layout
+Event = Sighting | Pause | BackgroundSave | Start | Vouch | Layout

@@ -76,10 +76,8 @@ def _read(stream: IO[bytes], job: str, max_bytes: int | None) -> Iterator[Record
         size += len(chunk)
         if max_bytes is not None and size > max_bytes:
             raise ReadError(f"the file holds more than the limit of {max_bytes:,} bytes")
-        for line in splitter.feed(chunk):
-            yield from reader.feed(line)
-    for line in splitter.finish():
-        yield from reader.feed(line)
+        yield from reader.feed_all(splitter.feed(chunk))
+    yield from reader.feed_all(splitter.finish())
     yield from reader.finish()
 
 

@@ -52,7 +52,8 @@ def read_heading(text: str) -> Heading | None:
         return None
     # "perf/step_time" has a section's name before the slash, but "s/it" has none.
     section, _, leaf = title.rpartition("/")
-    titles = [title] if re.match("(?i)eval|val|test", section) else [title, leaf]
+    is_other = re.match("(?i)eval|val|test", section) or not _words(leaf)[0]
+    titles = [title] if is_other else [title, leaf]
     for candidate in titles:
         words, unit_s = _words(candidate)
         for role, spellings in _ROLES.items():

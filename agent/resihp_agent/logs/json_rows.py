@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from resihp_agent.logs.errors import ReadError
+from resihp_agent.logs.frameworks.base import without_labels
 from resihp_agent.logs.table import Table
 from resihp_agent.protocol.records import Record
 
@@ -18,7 +19,7 @@ logger = logging.getLogger(__name__)
 def parse_object(line: str) -> dict[str, Any] | None:
     """The line's object, if it is one. It may be an element of an array, with its comma."""
     try:
-        value = json.loads(line.strip().removesuffix(","))
+        value = json.loads(without_labels(line).strip().removesuffix(","))
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

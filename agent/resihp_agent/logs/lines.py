@@ -63,6 +63,8 @@ class LineSplitter:
         room = 2 * MAX_LINE_BYTES - len(self._partial)
         pieces[0] = (self._partial + pieces[0][: max(room, 0)]).lstrip("\0")
         self._partial = pieces.pop()
+        if text.isascii() and "\x1b" not in text and "\0" not in text:  # the usual case
+            return [_plain(p) + "\n" for p in pieces[:1]] + [p + "\n" for p in pieces[1:]]
         return [_plain(piece) + "\n" for piece in pieces]
 
     def finish(self) -> list[str]:

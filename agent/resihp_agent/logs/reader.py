@@ -7,6 +7,7 @@ from typing import Protocol
 
 from resihp_agent.logs.delimited import Delimited, find_header
 from resihp_agent.logs.errors import ReadError, shown
+from resihp_agent.logs.frameworks.base import without_labels
 from resihp_agent.logs.headings import has_timing
 from resihp_agent.logs.json_rows import (
     MAX_DOCUMENT_CHARS,
@@ -56,6 +57,13 @@ class LogReader:
         self._count += len(records)
         return records
 
+    def feed_all(self, lines: list[str]) -> list[Record]:
+        if self._format is not self._text_log:
+            return [record for line in lines for record in self.feed(line)]
+        records = self._text_log.feed_all(lines)
+        self._count += len(records)
+        return records
+
     def settle(self) -> list[Record]:
         """Stop looking ahead. For a file that is still being written, and slowly."""
         records = self._format.settle() if self._format else []
@@ -77,7 +85,7 @@ class LogReader:
             self._first_line = line[:200]
         self._gather(line)
         self._saw_trainer = self._saw_trainer or bool(re.search(r"log_history|\{'loss'", line))
-        if line.lstrip().startswith("{") and (chosen := self._json_format(line)):
+        if without_labels(line).lstrip().startswith("{") and (chosen := self._json_format(line)):
             self._format, self._document = chosen, []
             return chosen.feed(line, self._number)
         if self._number <= _MAX_LINES_ABOVE_HEADER and self._starts_table(line) and self._header:

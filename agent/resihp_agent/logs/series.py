@@ -6,7 +6,7 @@ from resihp_agent.protocol.description import JobRecord
 from resihp_agent.protocol.limits import MAX_RANKS, MAX_SECONDS
 from resihp_agent.protocol.records import MicroBatch, Record, StepRecord
 
-_RECENT_STEPS = 16  # how far a rank that has no label may lag behind the others
+_RECENT_STEPS = 8  # how far a rank that has no label may lag behind the others
 _SAME_MOMENT_S = 2.0
 _MAX_BESIDE_SAVE = 100  # samples, in case the line that ends a background save never comes
 _MAX_PAUSED_IN_A_ROW = 2  # a pause in every sample is part of normal, and must not blind us
@@ -82,17 +82,15 @@ class Series:
             return False
         if seen.clock_s is not None and earlier.clock_s is not None:
             return abs(seen.clock_s - earlier.clock_s) <= _SAME_MOMENT_S
-        return seen.step_s == earlier.step_s and len(self._recent) > 1 and self._lags(step)
-
-    def _lags(self, step: int) -> bool:
-        """A return to the very first step is a new run, however alike the times are."""
-        return step != next(iter(self._recent)) or len(self._recent) < _RECENT_STEPS // 2
+        # An equal time shows a copy of the line, unless all times are equal.
+        return seen.step_s == earlier.step_s != self._recent[self._step].step_s
 
     def _clock_was_reset(self, seen: Sighting) -> bool:
         last = self._recent.get(self._step)
-        if not seen.since_start or last is None:
+        if not (seen.since_start and last and last.since_start):
             return False
-        return (seen.clock_s or 0) < (last.clock_s or 0) - _SAME_MOMENT_S
+        set_back_s = (last.clock_s or 0) - (seen.clock_s or 0)
+        return seen.source != last.source or set_back_s > _SAME_MOMENT_S
 
     def _accept(self, step: int, seen: Sighting) -> list[Record]:
         records: list[Record] = []

@@ -1,18 +1,20 @@
 """Step times from clock readings.
 
 A clock that shows whole seconds turns steady steps of 1.4 s into 1, 2, 1, 1, 2. So intervals that
-differ by no more than a tick are averaged, over enough ticks to leave an error of 2%. Any other
-interval keeps its own time, and so a spike stays one spike.
+differ by no more than a tick are averaged, over enough ticks to leave an error of 0.5%, but not
+across a change of pace. Any other interval keeps its own time, and so a spike stays one spike.
 """
 
+from itertools import accumulate
 from statistics import median_low
 from typing import NamedTuple
 
 from resihp_agent.logs.events import Sighting
 
 _TICKS_S = (60.0, 1.0, 0.1, 0.01, 0.001, 1e-6)
-_TICKS_TO_AVERAGE = 50
-_MAX_HELD = 1_000
+_TICKS_TO_AVERAGE = 200
+_MAX_HELD = 2_000
+_JITTER = 0.1  # of a step's time, which is not yet a change of pace
 _DAY_S = 86_400
 
 
@@ -59,24 +61,23 @@ class Stopwatch:
         self._held.append(interval)
         self._held_s += length_s
         enough_s = _TICKS_TO_AVERAGE * self._ticks_s[0]
-        if len(self._held) >= _MAX_HELD or (
-            self._held_s >= enough_s and sum(i.length_s for i in self._alike()) >= enough_s
-        ):
-            return self.flush()
-        return []
+        if self._held_s >= enough_s:
+            self._held_s = sum(alike.length_s for alike in self._alike())
+        return self.flush() if self._held_s >= enough_s or len(self._held) >= _MAX_HELD else []
 
     def flush(self) -> list[Sample]:
         if not self._held:
             return []
-        alike = self._alike()
-        steps, total_s = sum(i.steps for i in alike), sum(i.length_s for i in alike)
-        # Too few ticks say less than the last mean does, unless they contradict it.
-        if not self._mean_s or abs(total_s - steps * self._mean_s) > self._ticks_s[0]:
-            self._mean_s = total_s / steps
-        averaged = {interval.sample.step for interval in alike}
+        means_s: dict[int, float] = {}
+        for run in _steady_runs(self._alike(), self._ticks_s[0]):
+            steps, total_s = sum(i.steps for i in run), sum(i.length_s for i in run)
+            # Too few ticks say less than the last mean does, unless they contradict it.
+            if not self._mean_s or abs(total_s - steps * self._mean_s) > 1.5 * self._ticks_s[0]:
+                self._mean_s = total_s / steps
+            means_s |= {interval.sample.step: self._mean_s for interval in run}
         held, self._held, self._held_s = self._held, [], 0.0
         return [
-            sample._replace(step_s=self._mean_s if sample.step in averaged else length_s / steps)
+            sample._replace(step_s=means_s.get(sample.step, length_s / steps))
             for sample, steps, length_s in held
         ]
 
@@ -97,6 +98,22 @@ class Stopwatch:
             for interval in self._held
             if abs(interval.length_s / interval.steps - typical_s) <= slack_s / interval.steps
         ]
+
+
+def _steady_runs(intervals: list[_Interval], tick_s: float) -> list[list[_Interval]]:
+    """Cut where the clock strays furthest from an even pace, if jitter cannot explain that."""
+    runs, doubtful = [], [intervals]
+    while doubtful:
+        run = doubtful.pop()
+        total_s = sum(i.length_s for i in run)
+        pace_s = total_s / sum(i.steps for i in run)
+        strays_s = [abs(s) for s in accumulate(i.length_s - i.steps * pace_s for i in run[:-1])]
+        if max(strays_s, default=0) > 2 * (tick_s + _JITTER * total_s / len(run) ** 0.5):
+            cut = strays_s.index(max(strays_s)) + 1
+            doubtful += [run[cut:], run[:cut]]
+        else:
+            runs.append(run)
+    return runs
 
 
 def _is_multiple(value: float, tick: float) -> bool:

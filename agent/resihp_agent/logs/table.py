@@ -145,8 +145,9 @@ def _advance(track: _Track, seen: Sighting, row: Row, others: dict[str, Column])
     epoch = epochs[0] if epochs else track.epoch
     if seen.step is not None:
         if seen.step < track.step:
-            track.earlier_steps = track.earlier_steps + track.step + (seen.step == 0)
-            track.earlier_steps *= epoch > track.epoch and attempt == track.attempt
+            next_epoch = epoch > track.epoch and attempt == track.attempt
+            so_far = track.earlier_steps + track.step + (seen.step == 0)
+            track.earlier_steps = so_far if next_epoch else 0
         track.step = seen.step
         seen.step += track.earlier_steps
     track.attempt, track.epoch, track.rows = attempt, epoch, track.rows + 1

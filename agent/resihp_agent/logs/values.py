@@ -81,7 +81,7 @@ def parse_count(text: str, mark: str = ".") -> int:
 
 def parse_seconds(text: str, unit_s: float = 1.0, mark: str = ".") -> float:
     """A duration such as 1.5, 1500 ms, 2m 3s, 0:32:48 or 9 days, 21:39:23."""
-    if shown := _STOPWATCH.fullmatch(text):
+    if shown := _STOPWATCH.fullmatch(text.lower()):
         days, hours, minutes, seconds = (float(x.replace(",", ".")) for x in shown.groups("0"))
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
     parts = _QUANTITY.findall(text.lower())

@@ -125,13 +125,26 @@ def test_mllog_counts_samples_and_its_block_summaries_are_no_steps():
 
 def test_only_the_training_bar_is_read():
     lines = [bar(n, 4, n, "Loading checkpoint shards: ") for n in range(5)]
-    lines += [bar(n, 3, n) for n in range(4)] + ["\n***** Running training *****\n"]
+    lines += [bar(n, 3, n) for n in range(4)] + ["\n"]
     for step in range(7):
         lines += [bar(step, 50, 100 * step + 60 * (step > 3)), "{'loss': 2.5, 'epoch': 0.1}\n"]
         lines += [bar(n, 80, n) for n in range(80 * (step == 3))]
     steps = steps_of(lines)
     assert [(step.attempt, step.step) for step in steps] == [(0, n) for n in range(1, 7)]
     assert [step.evaluation_s for step in steps] == [None, None, None, 60, None, None]
+
+
+def test_runs_of_different_length_are_read_and_a_final_evaluation_is_not():
+    def run(total, steps):
+        return [bar(n, total, 30 * total * n) + "{'loss': 2.5}\n" for n in range(1, steps + 1)]
+
+    final_evaluation = [bar(n, 9, n) for n in range(10)]
+    read = timings(run(3, 3) + final_evaluation + run(4, 2) + run(20, 4))
+    assert [key[:2] for key in read] == [(0, 1), (0, 2), (0, 3), (1, 1), (1, 2), (2, 3), (2, 4)]
+
+
+def test_a_long_bar_before_training_is_no_attempt():
+    assert timings([*(bar(n, 999, n) for n in range(999)), megatron(1, 2)]) == [(0, 1, 2)]
 
 
 def test_a_bar_for_each_epoch_is_one_run():

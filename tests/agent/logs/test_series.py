@@ -25,7 +25,7 @@ def test_a_resumed_run_is_a_new_attempt_but_a_run_with_no_steps_is_none():
     assert keys(lines) == [(0, 1), (1, 2)]
 
 
-@pytest.mark.parametrize("length", [10, 16, 40])
+@pytest.mark.parametrize("length", [3, 40])
 def test_the_same_run_twice_is_two_attempts(length):
     run = [megatron(step, 1.5) for step in range(1, length + 1)]
     assert keys(run * 2) == [(attempt, step + 1) for attempt in (0, 1) for step in range(length)]
@@ -69,14 +69,14 @@ def read_to_the_second(durations_s):
 
 @given(step_s=st.floats(0.3, 90), count=st.integers(200, 400))
 def test_a_coarse_clock_gives_steady_steps(step_s, count):
-    assert read_to_the_second([step_s] * count) == pytest.approx([step_s] * count, rel=0.04)
+    assert read_to_the_second([step_s] * count) == pytest.approx([step_s] * count, rel=0.02)
 
 
 def test_a_coarse_clock_keeps_a_spike_single_and_shows_a_slowdown():
     read = read_to_the_second([1.4] * 100 + [40] + [1.4] * 99 + [2.1] * 100)
     assert read[100] == pytest.approx(40, abs=1)
-    assert read[:100] + read[101:160] == pytest.approx([1.4] * 159, rel=0.04)
-    assert read[240:] == pytest.approx([2.1] * 60, rel=0.04)
+    assert read[:100] + read[101:197] == pytest.approx([1.4] * 196, rel=0.02)
+    assert read[203:] == pytest.approx([2.1] * 97, rel=0.02)
 
 
 def test_a_clock_that_is_set_back_costs_one_sample():

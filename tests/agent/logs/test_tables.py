@@ -43,6 +43,7 @@ def test_headings_and_units(heading, scale):
         'A title\n{"Step": 1000, "Step_Time": "1,5"}\n\n{"Step": 1010, "Step_Time": "2,25"}\n'
         '{"Step": 1020, "Step_Time": 1.75}\n{"Step": 1030, "Step_Ti',
         json.dumps([{"step": n, "metrics": {"step_time": s}} for _, n, s in CLEAN], indent=2),
+        "".join(f'[rank0]:{{"step": {n}, "dt": {s}}}\n' for _, n, s in CLEAN),
         json.dumps({"log_history": [{"step": n, "step_time": s} for _, n, s in CLEAN]}),
     ],
 )

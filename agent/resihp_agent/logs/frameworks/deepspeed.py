@@ -28,7 +28,7 @@ class DeepSpeed:
 
     def parse(self, line: str) -> Iterator[Event]:
         if found := _PIPELINE.search(line):
-            yield Sighting(step=int(found[1]), step_s=float(found[2]), source="pipe", preference=1)
+            yield Sighting(step=int(found[1]), step_s=float(found[2]), preference=1)
         elif found := _TIMER.search(line):
             # The throughput is that of one step without its data loading. The clock misses nothing.
             clock_s, throughput = clock_before(line, found.start()), float(found[2])
@@ -38,7 +38,6 @@ class DeepSpeed:
                 step_s=self._batch / throughput if timed_by_batch else None,
                 clock_s=clock_s,
                 throughput=throughput,
-                source="timer",
                 preference=2,
             )
         elif found := _BATCH.search(line):

@@ -7,7 +7,7 @@ time is read instead.
 import re
 from collections.abc import Iterator
 
-from resihp_agent.logs.events import Event, Pause, Sighting, Start
+from resihp_agent.logs.events import Event, Pause, Sighting, Start, Vouch
 from resihp_agent.logs.values import parse_seconds
 
 _BAR = re.compile(
@@ -30,7 +30,9 @@ class HuggingFace:
 
     def __init__(self) -> None:
         self._total: int | None = None  # tells the training bar from the evaluation's
-        self._latest_total: int | None = None
+        self._may_change = True
+        self._other_bar: tuple[int, int] | None = None  # total and progress, if it came last
+        self._other_bar_at_loss: tuple[int, int] | None = None
         self._epoch = 0
         self._earlier_epochs_s = self._clock_s = 0.0
 
@@ -39,10 +41,18 @@ class HuggingFace:
             for bar in _BAR.finditer(line):
                 yield from self._parse_bar(bar, line[max(0, bar.start() - 100) : bar.start()])
         if "{'loss'" in line:
-            self._total = self._latest_total
-        elif "***** Running training" in line:
-            self._total = None
+            yield from self._parse_loss()
+        self._may_change |= "***** Running training" in line
         yield from (event for marker, event in _MARKERS.items() if marker in line)
+
+    def _parse_loss(self) -> Iterator[Event]:
+        """A bar that advances between two losses is the training's, as after a crash."""
+        before, now = self._other_bar_at_loss, self._other_bar
+        if before and now and before[0] == now[0] and before[1] < now[1]:
+            self._total = now[0]
+        self._other_bar_at_loss = now
+        if self._total is not None:
+            yield Vouch(f"bar of {self._total}")
 
     def _parse_bar(self, bar: re.Match[str], before: str) -> Iterator[Event]:
         done, total = int(bar[1]), int(bar[2])
@@ -50,12 +60,16 @@ class HuggingFace:
         training = _TRAINING.match(title[1]) if title else None
         if title and not training and not _is_host(title[1]):
             return
-        self._latest_total = total
-        if self._total is None or (training and total > self._total):
+        if self._may_change or (training and total > (self._total or 0)):
             self._total = total
         if total != self._total:
+            self._other_bar = (total, done)
             yield Pause("evaluation_s")
             return
+        self._other_bar = self._other_bar_at_loss = None
+        self._may_change = done == total and not training
+        if training:
+            yield Vouch(f"bar of {total}")
         epoch = int(training["epoch"] or 0) if training else 0
         if epoch != self._epoch:
             self._earlier_epochs_s = self._clock_s if epoch > self._epoch else 0.0

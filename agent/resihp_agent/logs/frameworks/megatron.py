@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from resihp_agent.logs.events import BackgroundSave, Event, Layout, Pause, Sighting, Start
 from resihp_agent.logs.frameworks.base import COUNT, NUMBER
 
-_ITERATION = re.compile(
-    r"iteration:? {1,16}(\d{1,15}) ?/ {0,16}\d+ (?:(?!iteration:? +\d).){0,300}?"
-    rf"elapsed time per iteration \((ms|s)\): *{NUMBER}"
-)
+_ITERATION = re.compile(r"iteration:? +(\d{1,15}) ?/")
+_ELAPSED = re.compile(rf"elapsed time per iteration \((ms|s)\): *{NUMBER}")
 _BATCH = re.compile(rf"global batch size: *{COUNT}")
 _CONSUMED = re.compile(r"consumed samples: *([1-9]\d{0,14}) \| consumed tokens: *(\d{1,18})")
 _SEQUENCE_LENGTH = re.compile(rf"\sseq_length \.+ {COUNT}")
@@ -31,9 +29,12 @@ class Megatron:
         self._sequence_length: int | None = None
 
     def parse(self, line: str) -> Iterator[Event]:
-        for found in _ITERATION.finditer(line):
-            step_s = float(found[3]) / (1000 if found[2] == "ms" else 1)
-            yield Sighting(step=int(found[1]), step_s=step_s, tokens=self._tokens(line))
+        start = 0
+        for found in _ELAPSED.finditer(line):  # a lost newline joins two
+            if steps := _ITERATION.findall(line, start, found.start()):
+                step_s = float(found[2]) / (1000 if found[1] == "ms" else 1)
+                yield Sighting(step=int(steps[-1]), step_s=step_s, tokens=self._tokens(line))
+            start = found.end()
         yield from (event for marker, event in _MARKERS.items() if marker in line)
         if "using world size" in line:
             self._sequence_length = None

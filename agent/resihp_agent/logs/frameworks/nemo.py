@@ -29,7 +29,7 @@ _MARKERS: dict[str, Event] = {
 
 
 class Nemo:
-    keywords = ("train_step_tim", ":::MLLOG", *list(_MARKERS)[2:])
+    keywords = ("train_step_tim", ":::MLLOG", *_MARKERS)
 
     def __init__(self) -> None:
         self._batch = 0
@@ -60,7 +60,7 @@ class Nemo:
                 self._counts_samples = step % self._batch == 0
             step //= self._batch if self._counts_samples else 1
         # An event with a throughput sums up a block of steps, and bears its first step's number.
-        yield Sighting(step=step, step_s=step_s, source="mllog", preference=int(bool(throughput)))
+        yield Sighting(step=step, step_s=step_s, preference=int(bool(throughput)))
 
 
 def _step(line: str) -> int | None:

@@ -28,6 +28,5 @@ class PlainLoop:
                 step=int(step[1]),
                 step_s=float(found[4]) / (1000 if in_ms else 1),
                 speaker=speaker_of(line),
-                source="plain",
                 preference=2,
             )
