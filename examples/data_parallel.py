@@ -37,8 +37,8 @@ class Block(nn.Module):
     def forward(self, hidden: Tensor, lengths: list[int]) -> Tensor:
         projected = self.project(hidden).view(1, PACK_TOKENS, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
         attended = [
-            functional.scaled_dot_product_attention(*sequence, is_causal=True)
-            for sequence in projected.split(lengths, dim=3)
+            functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+            for query, key, value in projected.split(lengths, dim=3)
         ]
         hidden = hidden + self.merge(torch.cat(attended, dim=2)[0].transpose(0, 1).flatten(1))
         output: Tensor = hidden + self.feed_forward(hidden)
@@ -58,6 +58,12 @@ class Transformer(nn.Module):
         for block in self.blocks:
             hidden = block(hidden, lengths)
         return functional.cross_entropy(self.head(hidden), tokens[1:])
+
+
+def build() -> tuple[Transformer, torch.optim.Optimizer]:
+    torch.manual_seed(0)
+    model = Transformer()
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
 
 def micro_batch(step: int, index: int) -> tuple[Tensor, list[int]]:
@@ -84,9 +90,7 @@ def sum_over_replicas(model: nn.Module, loss: Tensor) -> float:
 
 
 def train(options: argparse.Namespace) -> None:
-    torch.manual_seed(0)
-    model = Transformer()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    model, optimizer = build()
     pacer = Pacer(options.share or None)
     recorder = Recorder(options.job)
     shares = Shares(recorder, options.micro_batches)

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+MAX_ENTRIES = 500_000  # each costs some 400 bytes of memory besides its body
+
 
 class Entry(NamedTuple):
     body: bytes
@@ -33,7 +35,7 @@ class Backlog:
         if entry.steps:
             self._expendable[sequence] = None
         evicted = []
-        while self.size_bytes > self._limit_bytes:
+        while self.size_bytes > self._limit_bytes or len(self.entries) > MAX_ENTRIES:
             evicted.append(next(iter(self._expendable or self.entries)))
             self.remove(evicted[-1], lost=True)
         return evicted

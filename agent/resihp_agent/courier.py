@@ -5,6 +5,7 @@ import os
 import select
 import socket
 from collections import deque
+from itertools import count
 
 import msgspec
 
@@ -37,7 +38,7 @@ class Courier:
         self._unframer = local.Unframer(MAX_FRAME_BYTES)
         self._output = bytearray()
         self._unsent: deque[int] = deque()
-        self._sequence = 0
+        self._sequences = count(1)
         self._seen_commands: deque[int] = deque(maxlen=REMEMBERED_COMMANDS)
         self._warnings: set[str] = set()
 
@@ -58,21 +59,15 @@ class Courier:
         body = local.encode(record)
         if len(body) > local.MAX_RECORD_BYTES:
             raise ValueError(f"a record is longer than the limit of {local.MAX_RECORD_BYTES} bytes")
-        self._sequence += 1
-        item = local.frame(local.Item(sequence=self._sequence, record=msgspec.Raw(body)))
-        self.backlog.add(self._sequence, Entry(item, steps=int(isinstance(record, StepRecord))))
-        if self.connected:
-            self._unsent.append(self._sequence)
-            if len(self._unsent) > 2 * len(self.backlog):  # a hung daemon: most have been dropped
-                self._unsent = deque(filter(self.backlog.entries.__contains__, self._unsent))
+        item = local.Item(sequence=next(self._sequences), record=msgspec.Raw(body))
+        self._keep(item, steps=int(isinstance(record, StepRecord)))
 
-    def say(self, beat: local.Beat) -> None:
+    def add_goodbye(self, leave: local.Leave) -> None:
+        leave.sequence = next(self._sequences)
+        self._keep(leave, steps=0)
+
+    def beat(self, beat: local.Beat) -> None:
         self._output += local.frame(beat)
-
-    def say_last(self, leave: local.Leave) -> None:
-        """Queue the goodbye behind every record."""
-        self._fill_output(2 * BUFFER_BYTES)
-        self._output += local.frame(leave)
 
     def connect(self) -> None:
         greeting = local.frame(self._join)
@@ -118,13 +113,17 @@ class Courier:
             self._warnings.add(text)
             log.warning("resihp: %s", text)
 
-    def _fill_output(self, size_bytes: int) -> None:
-        while self._unsent and len(self._output) < size_bytes:
-            if entry := self.backlog.entries.get(self._unsent.popleft()):
-                self._output += entry.body
+    def _keep(self, message: local.Item | local.Leave, steps: int) -> None:
+        self.backlog.add(message.sequence, Entry(local.frame(message), steps))
+        if self.connected:
+            self._unsent.append(message.sequence)
+            if len(self._unsent) > 2 * len(self.backlog):  # a hung daemon: most have been dropped
+                self._unsent = deque(filter(self.backlog.entries.__contains__, self._unsent))
 
     def _write(self, connection: socket.socket) -> None:
-        self._fill_output(_WRITE_BYTES)
+        while self._unsent and len(self._output) < _WRITE_BYTES:
+            if entry := self.backlog.entries.get(self._unsent.popleft()):
+                self._output += entry.body
         del self._output[: connection.send(self._output, socket.MSG_NOSIGNAL)]
 
     def _read(self, connection: socket.socket) -> None:

@@ -13,7 +13,12 @@ def job_name() -> str:
         return f"{os.environ.get('SLURM_JOB_NAME', 'slurm')}-{slurm_id}"
     script = Path(sys.argv[0]).stem or "python"
     run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-    return script if run_id == "none" else f"{script}-{run_id[:8]}"
+    if run_id != "none":
+        return f"{script}-{run_id[:8]}"
+    world_size = rank_and_world_size()[1]
+    if world_size == ranks_per_node():
+        return f"{script}-{os.getppid()}"  # the one launcher
+    return f"{script}-{os.getpid()}" if world_size == 1 else script
 
 
 def attempt() -> int:

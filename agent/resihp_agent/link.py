@@ -20,7 +20,6 @@ from resihp_agent.protocol.records import Record
 MAX_QUEUED = 10_000
 EXIT_WAIT_S = 2.0  # the most that a link adds to the exit of a process
 _TICK_S = 0.25  # the longest that a command waits to be read
-_BUSY_TICK_S = 0.02
 
 # For the link's thread: a record, a warning, a flush to confirm, or just a reason to wake up.
 _Errand = Record | Callable[[], Record] | str | threading.Event | None
@@ -136,7 +135,7 @@ class RankLink:
             while self._flushes:
                 self._flushes.pop().set()
         if courier.writing or (self._flushes and courier.connected):
-            courier.exchange(_BUSY_TICK_S)
+            courier.exchange(_TICK_S)
             self._take_queued(0)
         else:
             self._take_queued(_TICK_S)
@@ -159,7 +158,7 @@ class RankLink:
             gpu_uuid=self.gpu_uuid,
             dropped=dropped - self._drops_reported,
         )
-        self._courier.say(beat)
+        self._courier.beat(beat)
         self._drops_reported = dropped
 
     def _take_queued(self, wait_s: float) -> None:
@@ -185,8 +184,8 @@ class RankLink:
         courier = self._courier
         self._take_queued(0)
         self._beat()
-        courier.say_last(self._leave)
-        while courier.connected and (courier.writing or courier.backlog):
+        courier.add_goodbye(self._leave)
+        while courier.connected and courier.backlog:
             courier.exchange(_TICK_S)
 
 

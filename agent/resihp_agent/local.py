@@ -57,6 +57,7 @@ class Leave(_Message, kw_only=True):
     # exiting: the interpreter is shutting down, and only the exit status will tell why.
     outcome: Literal["finished", "failed", "exiting"]
     detail: Detail = ""
+    sequence: Count = 0  # it is confirmed like a record, so the link hangs up only once it is read
 
 
 class Inquiry(_Message, kw_only=True):

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from resihp_agent.protocol.commands import Probe
 
@@ -29,7 +29,7 @@ def compute_work(device: "torch.device | str") -> Callable[[], None]:
     generator = torch.Generator(device).manual_seed(0)
     dtype = torch.float16 if on_gpu else torch.float32
     matrix = torch.randn(size, size, device=device, dtype=dtype, generator=generator)
-    product = matrix @ matrix
+    product = torch.mm(matrix, matrix, out=torch.empty_like(matrix))  # `out` evades autocast
 
     def work() -> None:
         for _ in range(products):
@@ -60,8 +60,8 @@ def link_probe(probe: Probe, rank: int) -> float:
     thread, and the job is not held up when one end hears of the probe late, or never.
     """
     import torch
-    import torch.distributed as dist
 
+    dist: Any = torch.distributed  # its stubs leave out the calls that are needed here
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     store = dist.TCPStore(address, port, timeout=_LINK_TIMEOUT, wait_for_workers=False)
     meeting = dist.PrefixStore(f"resihp/probe/{probe.attempt}/{probe.id}", store)

@@ -16,11 +16,15 @@ def launch(monkeypatch, **variables):
         ({"RESIHP_JOB": "llama", "SLURM_JOB_ID": 7}, "llama"),
         ({"SLURM_JOB_ID": 7, "SLURM_JOB_NAME": "gpt"}, "gpt-7"),
         ({"TORCHELASTIC_RUN_ID": "0123456789"}, "train-01234567"),
-        ({"TORCHELASTIC_RUN_ID": "none"}, "train"),
+        ({"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": 16, "LOCAL_WORLD_SIZE": 8}, "train"),
+        ({"WORLD_SIZE": 8, "LOCAL_WORLD_SIZE": 8}, "train-7"),
+        ({}, "train-8"),
     ],
 )
 def test_job_name(monkeypatch, variables, name):
     launch(monkeypatch, **variables)
+    monkeypatch.setattr(os, "getppid", lambda: 7)
+    monkeypatch.setattr(os, "getpid", lambda: 8)
     assert environment.job_name() == name
 
 

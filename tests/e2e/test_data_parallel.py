@@ -4,17 +4,18 @@ import json
 import signal
 import statistics
 from contextlib import closing
-from importlib.util import find_spec
-from pathlib import Path
 from subprocess import PIPE
 
 import pytest
 
 from tests.support.agent import Cable, Node, short_directory
 from tests.support.server import free_port, wait_for
-from tests.support.services import require
 
-EXAMPLE = [Path(__file__).parents[2] / "examples/data_parallel.py", "--micro-batches=9"]
+torch = pytest.importorskip("torch")
+
+from examples import data_parallel as example  # noqa: E402
+
+EXAMPLE = [example.__file__, "--micro-batches=9"]
 RANKS_PER_NODE, SLOW_RANK, SLOW_FROM = (2, 1), 1, 18
 FAULT = ["--share=0.15", f"--slow-rank={SLOW_RANK}", f"--slow-from={SLOW_FROM}", "--slowdown=3"]
 
@@ -51,7 +52,6 @@ def cable(server):
 @pytest.fixture
 def nodes(server, cable):
     """The second reaches the server through the cable."""
-    require(find_spec("torch"), "torch")
     with short_directory() as directory:
         token = server.tokens["agent"]
         nodes = [Node(directory, server.url, token), Node(directory, cable.url, token, "node-1")]
@@ -65,11 +65,16 @@ def tokens_per_s(steps):
     return statistics.median(step["tokens_per_s"] for step in steps)
 
 
-def undisturbed_losses(node, steps):
-    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    flags = ["--job=undisturbed", f"--steps={steps}", "--share=0"]
-    output = node.start(*EXAMPLE, *flags, env=alone, stdout=PIPE).communicate()[0]
-    return [json.loads(line)["loss"] for line in output.splitlines()]
+def undisturbed_losses(steps):
+    """The same training in one process, with no part of resihp."""
+    torch.set_num_threads(1)
+    model, optimizer = example.build()
+    for step in range(steps):
+        loss = sum(model(*example.micro_batch(step, index)) for index in range(9)) / 9
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item()
 
 
 def test_a_slow_rank_is_named_and_relieved_without_changing_the_training(server, nodes, cable):
@@ -120,4 +125,4 @@ def test_a_slow_rank_is_named_and_relieved_without_changing_the_training(server,
 
     # Had one rank switched on another step, a micro-batch would be missing or counted twice.
     losses = [step["loss"] for step in job.steps]
-    assert losses == pytest.approx(undisturbed_losses(nodes[0], len(losses)), rel=1e-4)
+    assert losses == pytest.approx(list(undisturbed_losses(len(losses))), rel=1e-4)

@@ -36,6 +36,11 @@ class Hub:
         self._timer: asyncio.TimerHandle | None = None
 
     def join(self, member: Member, reply: Reply) -> None:
+        if member.rank is not None and self.roster.has_finished(member.job, member.attempt):
+            advice = (
+                "give this run a new name or a higher RESIHP_ATTEMPT, or repeated steps are lost"
+            )
+            reply(local.Complaint(detail=f"attempt {member.attempt} has already ended; {advice}"))
         self.roster.join(member)
         self.links[member] = reply
         self._expire_commands()

@@ -70,8 +70,14 @@ class Roster:
         if uid != 0 and any(member.uid not in (0, uid) for member in self.present(job)):
             raise JoinError(f"another user is running a job named {job!r} on this node")
 
+    def has_finished(self, job: str, attempt: int) -> bool:
+        ranks = [m for m in self._jobs.get(job, ()) if m.rank is not None and m.attempt == attempt]
+        return bool(ranks) and all(not m.present and m.outcome == "finished" for m in ranks)
+
     def join(self, newcomer: Member) -> None:
         self.check_owner(newcomer.job, newcomer.uid)
+        if holder := next((m for m in self.present(newcomer.job) if _holds(m, newcomer)), None):
+            raise JoinError(f"process {holder.pid} is already rank {holder.rank} of this job")
         members = [m for m in self._jobs.get(newcomer.job, ()) if not _replaces(newcomer, m)]
         if len(members) >= MAX_LINKS_PER_JOB:
             raise JoinError(f"a job may have {MAX_LINKS_PER_JOB} processes on a node")
@@ -91,8 +97,7 @@ class Roster:
         if member.rank is None:
             members.remove(member)
             return False
-        ranks = [m for m in members if m.rank is not None and m.attempt == member.attempt]
-        return all(not m.present and m.outcome == "finished" for m in ranks)
+        return self.has_finished(member.job, member.attempt)
 
     def beats(self, now: float, gpu_of: Callable[[Member], GpuHealth | None]) -> list[JobBeat]:
         beats = []
@@ -109,6 +114,14 @@ class Roster:
         for job, members in list(self._jobs.items()):
             if all(not m.present and now - m.ended > KEEP_ENDED_S for m in members):
                 del self._jobs[job]
+
+
+def _holds(member: Member, newcomer: Member) -> bool:
+    """A spawned worker that imports the training script again would claim its parent's rank."""
+    same_place = (member.attempt, member.rank) == (newcomer.attempt, newcomer.rank)
+    return (
+        same_place and member.rank is not None and not member.outcome and member.pid != newcomer.pid
+    )
 
 
 def _replaces(newcomer: Member, old: Member) -> bool:

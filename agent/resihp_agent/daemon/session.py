@@ -95,6 +95,7 @@ class Session:
         elif isinstance(message, local.Leave):
             self._leave = message
             self._member.end(message.outcome != "failed", message.detail, time.monotonic())
+            self._reply(local.Stored(sequences=[message.sequence]))
             self._hub.on_news()
 
     def _join(self, join: local.LinkMessage) -> Member:

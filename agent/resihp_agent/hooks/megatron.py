@@ -18,7 +18,7 @@ from megatron.core.utils import get_model_config
 from resihp_agent.hooks.passes import PassWatcher
 from resihp_agent.protocol.description import ModelDescription, RestartDescription
 from resihp_agent.recorder import Recorder
-from resihp_agent.recorder.recorder import contained
+from resihp_agent.recorder.containment import contained
 from resihp_agent.recorder.tape import Activity
 
 SCHEDULE_TIMER = "forward-backward"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from resihp_agent.recorder import Recorder, workloads
-from resihp_agent.recorder.recorder import contained
+from resihp_agent.recorder.containment import contained
 from resihp_agent.recorder.tape import Piece
 
 # Runs a function when the backward pass in progress ends. DDP and FSDP rely on it too.

@@ -9,7 +9,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from resihp_agent.hooks.passes import Hook, PassWatcher, when_backward_ends
 from resihp_agent.recorder import Recorder
-from resihp_agent.recorder.recorder import contained
+from resihp_agent.recorder.containment import contained
 
 
 def attach(

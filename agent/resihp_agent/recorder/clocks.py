@@ -51,6 +51,8 @@ class CudaClock:
     def stamp(self) -> Any:
         if self._cuda.is_current_stream_capturing():
             return None
+        if self._unread:
+            self.poll()
         event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
         event.record()
         return event

@@ -5,9 +5,9 @@ import gc
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial, wraps
-from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from typing import Any, Literal
 
 from resihp_agent import environment
 from resihp_agent.link import RankLink
@@ -17,6 +17,7 @@ from resihp_agent.protocol.limits import MAX_MICRO_BATCHES
 from resihp_agent.protocol.records import StepRecord
 from resihp_agent.recorder import workloads
 from resihp_agent.recorder.clocks import Clock, choose_clock
+from resihp_agent.recorder.containment import contained
 from resihp_agent.recorder.probing import Prober
 from resihp_agent.recorder.tape import PHASES, Activity, Piece, Turn, summarize
 
@@ -24,27 +25,17 @@ MAX_TURNS = 8 * MAX_MICRO_BATCHES  # in one step
 MAX_UNTAKEN_COMMANDS = 256
 
 
-class _Linked(Protocol):
-    link: RankLink
+class _Pass:
+    """Ends a pass. One object serves them all, at a fraction of the cost of `contextmanager`."""
 
+    def __init__(self, enter: Callable[[Activity], None]) -> None:
+        self._enter = enter
 
-_Owner = TypeVar("_Owner", bound=_Linked)
-_Arguments = ParamSpec("_Arguments")
+    def __enter__(self) -> None:
+        pass
 
-
-def contained(
-    method: Callable[Concatenate[_Owner, _Arguments], None],
-) -> Callable[Concatenate[_Owner, _Arguments], None]:
-    """A failure of the method becomes one warning, and never reaches the training loop."""
-
-    @wraps(method)
-    def guarded(self: _Owner, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-        try:
-            method(self, *args, **kwargs)
-        except Exception as error:
-            self.link.warn(f"{method.__qualname__} failed: {error!r}")
-
-    return guarded
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._enter("other")
 
 
 class Recorder:
@@ -78,6 +69,7 @@ class Recorder:
         self._turns: list[Turn] = []
         self._stamps: list[Any] = []
         self._awaiting_backward: deque[Piece] = deque(maxlen=MAX_MICRO_BATCHES)
+        self._pass = _Pass(self.enter)
         self._collectives = 0
         self._gc_s = self._gc_started = 0.0
         self._cleanups: list[Callable[[], object]] = []
@@ -95,20 +87,22 @@ class Recorder:
         yield
         self.end_step()
 
-    @contextmanager
-    def forward(self, lengths: Any = None) -> Iterator[None]:
-        """The forward pass of a micro-batch with sequences of these lengths."""
-        self._begin_forward(lengths)
-        yield
-        self.enter("other")
+    def forward(self, lengths: Any = None) -> AbstractContextManager[None]:
+        """For `with`: the forward pass of a micro-batch with sequences of these lengths."""
+        piece = Piece()
+        self._awaiting_backward.append(piece)
+        self.enter("forward", piece)
+        try:
+            piece.workload = None if lengths is None else workloads.of_lengths(lengths)
+        except Exception as error:
+            self.link.warn(f"cannot read the lengths of a micro-batch: {error!r}")
+        return self._pass
 
-    @contextmanager
-    def backward(self) -> Iterator[None]:
-        """The backward pass of the oldest micro-batch that has had none."""
+    def backward(self) -> AbstractContextManager[None]:
+        """For `with`: the backward pass of the oldest micro-batch that has had none."""
         awaiting = self._awaiting_backward
         self.enter("backward", awaiting.popleft() if awaiting else None)
-        yield
-        self.enter("other")
+        return self._pass
 
     @contextmanager
     def phase(
@@ -124,21 +118,21 @@ class Recorder:
         finally:
             self.enter(before)
 
-    @contained
     def enter(
         self, activity: Activity, piece: Piece | None = None, waiting_for: Sequence[int] = ()
     ) -> None:
         """Turn to another activity. Hooks use this, where a `with` block does not fit."""
-        phase = PHASES[activity]
-        self.activity = activity
-        self._collectives += activity == "exchange"
-        self.link.mark(self.step_number, phase, self._collectives, waiting_for)
-        clock = self._clock or self._start_clock()
-        if activity == "forward":
-            clock.poll()
-        if len(self._turns) < MAX_TURNS and (stamp := clock.stamp()) is not None:
-            self._turns.append((activity, piece))
-            self._stamps.append(stamp)
+        try:  # not `contained`, whose extra call would show on this path
+            if activity == "exchange":
+                self._collectives += 1
+            self.link.mark(self.step_number, PHASES[activity], self._collectives, waiting_for)
+            self.activity = activity
+            stamp = (self._clock or self._start_clock()).stamp()
+            if stamp is not None and len(self._turns) < MAX_TURNS:
+                self._turns.append((activity, piece))
+                self._stamps.append(stamp)
+        except Exception as error:
+            self.link.warn(f"cannot record {activity!r}: {error!r}")
 
     @contained
     def end_step(self) -> None:
@@ -161,7 +155,7 @@ class Recorder:
             self.enter("gap")
 
     @contained
-    def describe(self, **fields: Any) -> None:
+    def describe(self, /, **fields: Any) -> None:
         """Add to the job record. Degrees that are not given make a data-parallel job."""
         self.description = described = self.description | fields
         group_size = described.get("tp", 1) * described.get("cp", 1)
@@ -197,14 +191,6 @@ class Recorder:
         atexit.unregister(self._read_clock)
         self._read_clock()
         self.link.close()
-
-    @contained
-    def _begin_forward(self, lengths: Any) -> None:
-        piece = Piece()
-        self._awaiting_backward.append(piece)
-        self.enter("forward", piece)
-        if lengths is not None:
-            piece.workload = workloads.of_lengths(lengths)
 
     def _start_clock(self) -> Clock:
         """Not at construction, when the job may not have chosen its GPU yet."""

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, Literal
 
 from resihp_agent.protocol.frames import Phase
@@ -53,10 +52,14 @@ def summarize(turns: Sequence[Turn], durations_s: Sequence[float]) -> dict[str, 
     """The fields of a step record. Each turn lasted until the next, the last until the end."""
     totals: dict[str, float] = defaultdict(float)
     batches: dict[Piece, MicroBatch] = {}
-    followed = pairwise([*turns, ("other", None)])
-    for ((activity, piece), (following, _)), duration_s in zip(followed, durations_s, strict=True):
+    gap_s = 0.0
+    for (activity, piece), duration_s in zip(turns, durations_s, strict=True):
+        if gap_s and activity != "gap":
+            exchanging = activity == "optimizer" and batches
+            totals["exchange" if exchanging else f"before {activity}"] += gap_s
+            gap_s = 0.0
         if activity == "gap":
-            totals["exchange" if following == "optimizer" else f"before {following}"] += duration_s
+            gap_s += duration_s
         elif piece is None:
             totals[activity] += duration_s
         elif activity == "forward":

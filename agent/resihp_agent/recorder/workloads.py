@@ -5,7 +5,9 @@ the arithmetic later, off the training thread, when the step's events show that 
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import pairwise
+from operator import mul
 from typing import Any
 
 from resihp_agent.recorder.tape import Workload
@@ -16,8 +18,10 @@ _POSITIONS = ("position_ids", "positions")
 
 def of_lengths(lengths: Any) -> Workload:
     """From a sequence, array or tensor of sequence lengths."""
-    kept = _copy(lengths) if _is_tensor(lengths) else tuple(lengths)
-    return lambda: _totals(kept.flatten().tolist() if _is_tensor(kept) else kept)
+    if hasattr(lengths, "tolist"):
+        kept = _copy(lengths) if _is_tensor(lengths) else lengths.copy()
+        return lambda: _totals(kept.flatten().tolist())
+    return partial(_totals, tuple(lengths))
 
 
 def of_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Workload | None:
@@ -61,8 +65,7 @@ def _of_mask(mask: Any) -> Workload:
 
 
 def _totals(lengths: Sequence[int]) -> tuple[float, float]:
-    whole = list(map(int, lengths))
-    return sum(whole), sum([length * length for length in whole])
+    return sum(lengths), sum(map(mul, lengths, lengths))
 
 
 def _batch_shape(tokens: Any) -> tuple[int, int] | None:

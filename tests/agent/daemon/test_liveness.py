@@ -86,6 +86,29 @@ def test_a_fork_that_lives_on_does_not_hide_a_death(scripted, node, daemon, fork
     assert scripted.await_state("dead").detail == "killed by SIGKILL"
 
 
+def test_a_worker_that_runs_the_script_again_cannot_take_its_parents_rank(
+    scripted, node, daemon, open_link
+):
+    parent = open_link()
+    scripted.await_state("alive")
+    worker = node.script(RANK, stderr=PIPE)
+    assert "is already rank 0" in worker.stderr.readline()
+    worker.kill()
+    worker.wait()
+    parent.send(step_record(0))
+    eventually(lambda: scripted.steps() == [0])
+    assert scripted.status().state == "alive"
+
+
+def test_a_second_run_under_the_same_name_and_attempt_is_warned(
+    scripted, daemon, open_link, caplog
+):
+    open_link().close()
+    eventually(lambda: scripted.of_type(EndRecord))
+    open_link()
+    eventually(lambda: "has already ended" in caplog.text)
+
+
 def test_a_frozen_rank_falls_silent_and_keeps_its_last_mark(scripted, node, daemon, monkeypatch):
     monkeypatch.setattr(frames, "HEARTBEAT_S", 0.1)
     rank = node.script(RANK + "time.sleep(600)")

@@ -89,6 +89,17 @@ def test_a_copy_of_the_model_is_not_recorded(sent):
     assert sent[1].micro_batches == []
 
 
+@pytest.mark.parametrize("attached_to_wrapper", [True, False])
+def test_a_compiled_graph_is_not_broken(sent, attached_to_wrapper):
+    model, optimizer = build()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with closing(attach(compiled if attached_to_wrapper else model, optimizer, "job")):
+        compiled(torch.tensor([[1]]))["loss"].backward()
+        optimizer.step()
+    _job, step = sent
+    assert len(step.micro_batches) == attached_to_wrapper
+
+
 def test_attaching_to_the_wrong_things_only_warns(sent):
     attach(None, None, "job").close()
     assert [warning.split()[0] for warning in sent] == [
