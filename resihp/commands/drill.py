@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
             if arguments.manual:
                 say(f"Open this address to sign in: {service.sign_in_link()}")
             share = min(_MAX_SHARE, _SHARE_PER_CORE * usable_cores())
-            report = Drill(Workspace(Path(folder), share, say), service, arguments.manual).run()
+            report = Drill(Workspace(Path(folder), share), service, arguments.manual, say).run()
             print(
                 msgspec.json.encode(report).decode() if arguments.json else to_text(report),
                 flush=True,

@@ -16,21 +16,21 @@ import msgspec
 
 from resihp.drill.report import DrillFailed
 from resihp.drill.service import Service, scratch_environment
-from resihp_agent.runtime.events import Abandoned, Event, Stepped
+from resihp_agent.runtime.events import Event
 
 DEVICES = 8
 _POLL_S = 0.25
 _EXIT_S = 30
-# Twelve heads split evenly at most degrees. Tokens are bytes.
+# Tokens are bytes.
 _MODEL = {
     "model_type": "llama",
     "vocab_size": 257,
     "eos_token_id": 256,
-    "hidden_size": 192,
+    "hidden_size": 256,
     "intermediate_size": 768,
-    "num_hidden_layers": 8,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 6,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
 }
 
 Wanted = TypeVar("Wanted", bound=Event)
@@ -39,8 +39,8 @@ Wanted = TypeVar("Wanted", bound=Event)
 class Workspace:
     """The model, the data and the speed of each device."""
 
-    def __init__(self, folder: Path, share: float, say: Callable[[str], None]) -> None:
-        self.folder, self.share, self.say = folder, share, say
+    def __init__(self, folder: Path, share: float) -> None:
+        self.folder, self.share = folder, share
         (folder / "config.json").write_text(json.dumps(_MODEL))
         # Python's own help pages: real prose, in paragraphs of many lengths.
         (folder / "text.txt").write_text("\n\n".join(topics.values()), encoding="utf-8")
@@ -53,10 +53,8 @@ class Workspace:
 
 
 class Launch:
-    def __init__(
-        self, process: "subprocess.Popen[bytes]", log_path: Path, say: Callable[[str], None]
-    ) -> None:
-        self.process, self._log_path, self._say = process, log_path, say
+    def __init__(self, process: "subprocess.Popen[bytes]", log_path: Path) -> None:
+        self.process, self._log_path = process, log_path
         self.history: list[tuple[float, Event]] = []  # with the time at which each came
         self._arrivals: SimpleQueue[tuple[float, Event] | None] = SimpleQueue()
         self.reader = threading.Thread(target=self._read, daemon=True)
@@ -78,8 +76,6 @@ class Launch:
                         f"the job ended: {self._log_path.read_text().strip()[-2000:]}"
                     )
                 self.history.append(arrival)
-                if isinstance(arrival[1], Stepped | Abandoned):
-                    self._say(f"  {arrival[1]}")
                 if isinstance(arrival[1], kind):
                     return arrival[0], arrival[1]
             meanwhile()
@@ -120,7 +116,7 @@ def _launch(
     command = [
         *(sys.executable, "-P", "-m", "resihp_agent.cli", "train", "--json", *options),
         *("--model", ".", "--data", "text.txt", "--socket", "agent.sock"),
-        *("--micro-batches", "12", "--sequence-length", "128"),
+        *("--micro-batches", "12", "--sequence-length", "64"),
     ]
     log_path, environment = workspace.folder / "job.log", scratch_environment() | secrets
     with (
@@ -129,7 +125,7 @@ def _launch(
             command, cwd=workspace.folder, env=environment, stdout=subprocess.PIPE, stderr=log
         ) as process,
     ):
-        launch = Launch(process, log_path, workspace.say)
+        launch = Launch(process, log_path)
         try:
             yield launch
             process.wait(_EXIT_S)

@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import time
+from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
@@ -21,9 +22,10 @@ _PATIENCE_S = 180.0
 
 
 class Drill:
-    def __init__(self, workspace: Workspace, service: Service, manual: bool) -> None:
-        self._workspace, self._service, self._manual = workspace, service, manual
-        self._say = workspace.say
+    def __init__(
+        self, workspace: Workspace, service: Service, manual: bool, say: Callable[[str], None]
+    ) -> None:
+        self._workspace, self._service, self._manual, self._say = workspace, service, manual, say
         self._told: set[str] = set()
         self._plan = Plan(())
 
@@ -122,17 +124,20 @@ class Drill:
 
     def _train(self, job: Launch, steps: int) -> None:
         for _ in range(steps):
-            job.wait_for(Stepped, _PATIENCE_S)
+            self._say(f"  {job.wait_for(Stepped, _PATIENCE_S)[1]}")
 
     def _throughput(self, job: Launch) -> float:
         self._train(job, _MEASURED_STEPS)
-        return _tokens_per_s(job.seen(Stepped)[-_MEASURED_STEPS - 1 :])
+        rate = _tokens_per_s(job.seen(Stepped)[-_MEASURED_STEPS - 1 :])
+        self._say(f"{rate:,.0f} tokens/s over the last {_MEASURED_STEPS} steps.")
+        return rate
 
     def _compare_with_one_process(self, stepped: list[Stepped]) -> float:
         steps = stepped[-1].step + 1
         self._say(f"Training the same {steps} steps in one process.")
         with lone_process(self._workspace, steps) as alone:
-            self._train(alone, steps)
+            for _ in range(steps):
+                alone.wait_for(Stepped, _PATIENCE_S)
         expected = [event.loss for _, event in alone.seen(Stepped)]
         return max(abs(event.loss - expected[event.step]) for event in stepped)
 

@@ -107,7 +107,7 @@ def train_alone(settings, steps):
 
     torch.set_num_threads(1)
     model, options = load_model(settings.model_dir), settings.optimizer
-    corpus = Corpus(settings, prepare_token_files(settings, settings.model_dir.parent))
+    corpus = Corpus(settings, prepare_token_files(settings, settings.output_dir.parent))
     decayed = [
         {"params": [p for p in model.parameters() if p.dim() == dim], "weight_decay": decay}
         for dim, decay in ((1, 0.0), (2, options.weight_decay))
@@ -224,7 +224,7 @@ class Job:
             last = self.await_event(events.Stepped)
         return last
 
-    def send(self, kind, **fields):
+    def send(self, kind, /, **fields):
         defaults = {
             "id": next(self._ids),
             "job": "job",
@@ -273,9 +273,12 @@ class Job:
         self._thread.join(120)
         return self.errors
 
-    def stop_and_compare(self):
+    def stop(self):
         self._loop.call_soon_threadsafe(self.nodes[0].stop)
-        self.wait()
+        return self.wait()
+
+    def stop_and_compare(self):
+        self.stop()
         assert_matches_single_process(self.settings, self.seen(events.Stepped))
 
     def assert_each_step_trained_once(self, abandoned):
@@ -312,7 +315,7 @@ class Job:
 
 
 @contextmanager
-def running_job(settings, restarts=0):
+def running_job(settings, restarts=0, pace_file=None):
     with ExitStack() as stack:
         server = agent.ScriptedServer()
         stack.callback(server.stop)
@@ -321,7 +324,9 @@ def running_job(settings, restarts=0):
         for index in range(len(settings.nodes)):
             place = agent.Node(directory, server.url, name=f"node-{index}")
             stack.enter_context(place.daemon(flush_s=0))
-            setup = set_up_node(settings, index, settings.model_dir.parent)
-            setup = structs.replace(setup, socket=place.socket_path, restarts=restarts)
+            setup = set_up_node(settings, index, settings.output_dir.parent)
+            setup = structs.replace(
+                setup, socket=place.socket_path, restarts=restarts, pace_file=pace_file
+            )
             job.nodes.append(Node(settings, setup, job.announce))
         yield stack.enter_context(job.running())

@@ -27,13 +27,17 @@ def describe_job(settings: Settings, attempt: int, device_bytes: int | None) -> 
         micro_batches=settings.micro_batches,
         devices_per_node=settings.devices_per_node,
         device_bytes=device_bytes and device_bytes * _PLANNABLE,
-        tp_degrees=tuple(
-            range(1, min(settings.max_tp, max(settings.devices_per_node, settings.tp)) + 1)
-        ),
+        tp_degrees=tuple(range(1, _widest_useful_group(settings) + 1)),
         spare_ranks=tuple(range(settings.world_size - settings.spares, settings.world_size)),
         switch_s=_SWITCH_S[settings.device],
         model=_describe_model(settings),
     )
+
+
+def _widest_useful_group(settings: Settings) -> int:
+    """Any degree runs, but on gloo a wider group loses more in its collectives than it gains."""
+    room = settings.devices_per_node if settings.device == "cuda" else 1
+    return min(settings.max_tp, max(room, settings.tp))
 
 
 def _describe_model(settings: Settings) -> ModelDescription:

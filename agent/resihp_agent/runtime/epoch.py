@@ -5,7 +5,7 @@ rank's state, and when the epoch ends the rank goes on without waiting for it.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -85,6 +85,7 @@ class Epoch:
     def _switch(self) -> None:
         settings, begin, fabric = self._settings, self._begin, self._fabric
         fabric.connect(begin.store, begin.epoch, begin.members)
+        tensors: Iterable[tuple[str, torch.Tensor]]
         if begin.origin == "peers":
             old = layout_of(settings.model, begin.sources)
             units = reshard(settings, fabric, self.state, old, self._layout)

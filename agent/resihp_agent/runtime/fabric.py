@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from resihp_agent.runtime.settings import Address
 
@@ -30,11 +31,11 @@ def _breakable() -> Iterator[None]:
         raise Broken(str(error).partition("\n")[0]) from error
 
 
-def host_store(host: str) -> tuple[dist.TCPStore, Address]:
+def host_store(host: str) -> tuple[TCPStore, Address]:
     """Every rank hosts a store, and an epoch meets at one of its own members'."""
     listener = Address(host, 0).listen()
     address = Address(*listener.getsockname()[:2])
-    store = dist.TCPStore(
+    store = TCPStore(
         *address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     return store, address
@@ -53,7 +54,7 @@ class Fabric:
 
     @_breakable()
     def connect(self, store: Address, epoch: int, members: Sequence[int]) -> None:
-        self._store = dist.PrefixStore(str(epoch), dist.TCPStore(*store, timeout=self._timeout))
+        self._store = PrefixStore(str(epoch), TCPStore(*store, timeout=self._timeout))
         self._members = tuple(members)
         self._position = {rank: position for position, rank in enumerate(members)}
         if self.device.type == "cpu":
@@ -110,11 +111,11 @@ class Fabric:
         if self._aborted:
             raise Broken("aborted")
         if (purpose, ranks) not in self._groups:
-            store = dist.PrefixStore(f"{purpose}/{','.join(map(str, ranks))}", self._store)
+            store = PrefixStore(f"{purpose}/{','.join(map(str, ranks))}", self._store)
             self._groups[purpose, ranks] = self._create(store, ranks.index(self.rank), len(ranks))
         return self._groups[purpose, ranks]
 
-    def _create(self, store: dist.Store, position: int, size: int) -> Any:
+    def _create(self, store: Store, position: int, size: int) -> Any:
         backend: Any = (
             dist.ProcessGroupNCCL if self.device.type == "cuda" else dist.ProcessGroupGloo
         )

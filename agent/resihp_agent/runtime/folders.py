@@ -20,7 +20,7 @@ class OutputFolder:
 
     def staging(self, epoch: int) -> Path:
         """Where ranks write. Each epoch has its own, as an abandoned one may still be writing."""
-        return self._root / "staging" / str(epoch)
+        return self._root / ".staging" / str(epoch)
 
     def newest_checkpoint(self) -> int | None:
         return max(self._numbers("checkpoint"), default=None)
@@ -30,7 +30,7 @@ class OutputFolder:
         attempt = max(self._numbers("attempt"), default=-1) + 1
         self._root.mkdir(parents=True, exist_ok=True)
         (self._root / f"attempt-{attempt}").touch()
-        shutil.rmtree(self._root / "staging", ignore_errors=True)
+        shutil.rmtree(self._root / ".staging", ignore_errors=True)
         return attempt
 
     def publish_checkpoint(self, epoch: int, step: int) -> None:
@@ -49,7 +49,7 @@ class OutputFolder:
 
     def _discard(self, folder: Path) -> None:
         # Renamed first, so that a crash never leaves half a checkpoint under a real name.
-        discarded = self._root / "staging" / "discarded"
+        discarded = self._root / ".staging" / "discarded"
         shutil.rmtree(discarded, ignore_errors=True)
         shutil.rmtree(folder.rename(discarded), ignore_errors=True)
 

@@ -10,10 +10,11 @@ from torch.autograd import Function
 from resihp_agent.runtime.corpus import NO_LABEL
 
 Sum = Callable[[Tensor], None]  # in place, over the group
+Gather = Callable[[Tensor], Tensor]
 Defer = Callable[[Callable[[], object]], None]
 
 
-class Linear(Function):
+class _Linear(Function):
     """Backward gives the input's gradient, and hands the work for the weight's to `defer`."""
 
     @staticmethod
@@ -33,7 +34,7 @@ class Linear(Function):
         return gradient @ weight, None, None, None
 
 
-class EnterShards(Function):
+class _EnterShards(Function):
     """Every member uses the whole input, so its gradient is the sum of theirs."""
 
     @staticmethod
@@ -48,7 +49,7 @@ class EnterShards(Function):
         return gradient, None
 
 
-class LeaveShards(Function):
+class _LeaveShards(Function):
     """Sum the members' partial outputs."""
 
     @staticmethod
@@ -62,13 +63,11 @@ class LeaveShards(Function):
         return gradient, None
 
 
-class CrossEntropy(Function):
+class _CrossEntropy(Function):
     """The loss summed over labelled tokens, from logits that are sharded by vocabulary."""
 
     @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, labels: Tensor, first: int, gather: Callable[[Tensor], Tensor]
-    ) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, first: int, gather: Gather) -> Tensor:
         column, here = local_tokens(labels, first, logits.shape[1])
         logs = logits.log_softmax(1, dtype=torch.float32)
         chosen = logits.gather(1, column[:, None])[:, 0].float()
@@ -85,6 +84,12 @@ class CrossEntropy(Function):
         result = logs.exp_().mul_((shard_probability * gradient)[:, None])
         result.scatter_add_(1, column[:, None], (here * -gradient)[:, None])
         return result.to(ctx.dtype), None, None, None
+
+
+linear: Callable[[Tensor, Tensor, Tensor, Defer], Tensor] = _Linear.apply
+enter_shards: Callable[[Tensor, Sum], Tensor] = _EnterShards.apply
+leave_shards: Callable[[Tensor, Sum], Tensor] = _LeaveShards.apply
+cross_entropy: Callable[[Tensor, Tensor, int, Gather], Tensor] = _CrossEntropy.apply
 
 
 def local_tokens(tokens: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:

@@ -11,10 +11,10 @@ from torch.nn import functional
 from resihp_agent.runtime.architecture import EMBEDDING, FINAL_NORM, Architecture, Rope
 from resihp_agent.runtime.corpus import Pack
 from resihp_agent.runtime.functions import (
-    CrossEntropy,
-    EnterShards,
-    LeaveShards,
-    Linear,
+    cross_entropy,
+    enter_shards,
+    leave_shards,
+    linear,
     local_tokens,
 )
 from resihp_agent.runtime.sharding import Holding, head_ranges, part
@@ -109,10 +109,7 @@ class ModelShard:
         return self._project(self._enter(x, FINAL_NORM), head)
 
     def loss(self, x: Tensor, batch: Batch) -> Tensor:
-        total: Tensor = CrossEntropy.apply(
-            self.logits(x), batch.labels, self._first_token, self._team.gather
-        )
-        return total
+        return cross_entropy(self.logits(x), batch.labels, self._first_token, self._team.gather)
 
     def _attention(
         self, x: Tensor, name: str, rotation: tuple[Tensor, Tensor], lengths: list[int]
@@ -129,22 +126,21 @@ class ModelShard:
         # One call a document: no mask is built, and no time goes on masked pairs.
         documents = zip(*(heads.split(lengths, 2) for heads in (query, key, value)), strict=True)
         mixed = [
-            functional.scaled_dot_product_attention(*document, is_causal=True)[0].transpose(0, 1)
-            for document in documents
+            functional.scaled_dot_product_attention(q, k, v, is_causal=True)[0].transpose(0, 1)
+            for q, k, v in documents
         ]
         return self._project(torch.cat(mixed).flatten(1), f"{name}.o_proj", leave=True)
 
     def _enter(self, x: Tensor, norm: str) -> Tensor:
         unit = functional.rms_norm(x.float(), x.shape[-1:], eps=self._model.rms_norm_eps)
         scaled = self._weights[norm].to(x.dtype) * unit.to(x.dtype)
-        entered: Tensor = EnterShards.apply(scaled, self._team.sum)
-        return entered
+        return enter_shards(scaled, self._team.sum)
 
     def _project(self, x: Tensor, name: str, leave: bool = False) -> Tensor:
         weight = f"{name}.weight"
-        y: Tensor = Linear.apply(x, self._weights[weight], self.gradients[weight], self._defer)
+        y = linear(x, self._weights[weight], self.gradients[weight], self._defer)
         if leave:
-            y = LeaveShards.apply(y, self._team.sum)
+            y = leave_shards(y, self._team.sum)
         bias = self._weights.get(f"{name}.bias")
         return y if bias is None else y + bias.to(y.dtype)
 

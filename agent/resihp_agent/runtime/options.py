@@ -84,7 +84,7 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_settings(arguments: argparse.Namespace, nodes: tuple[Address, ...]) -> Settings:
-    given = vars(arguments) | {"betas": tuple(arguments.betas)}
+    given: dict[str, Any] = vars(arguments) | {"betas": tuple(arguments.betas)}
     optimizer = Optimizer(**{name: given[name] for name in Optimizer.__struct_fields__})
     fields = {name: given[name] for name in Settings.__struct_fields__ if name in given}
     fields |= {

@@ -1,8 +1,10 @@
 """Which nodes a job has, and which of them this is: from options, or from Slurm."""
 
 import os
+import socket
 import subprocess
 import sys
+from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from resihp_agent.dispatch import UsageError
@@ -20,11 +22,26 @@ def find_nodes(hosts: str | None, index: int | None) -> tuple[tuple[Address, ...
     if index is None or index >= max(1, len(names)):
         raise UsageError(f"--node-rank must be from 0 to {max(1, len(names)) - 1}")
     if not hosts and len(names) <= 1:
-        return (_free_loopback_address(),), 0
+        return (free_loopback_address(),), 0
     nodes = tuple(map(_parse_address, names))
     if len(set(nodes)) < len(nodes):
         raise UsageError("--hosts names the same host and port twice")
+    _check_reachable(nodes, index)
     return nodes, index
+
+
+def _check_reachable(nodes: tuple[Address, ...], index: int) -> None:
+    """Debian maps a machine's own name to loopback, where no other node would find it."""
+    own, neighbour = nodes[index].host, nodes[index - 1].host
+    if _is_loopback(own) and not _is_loopback(neighbour):
+        raise UsageError(f"{own} is a loopback address here; give --hosts the nodes' IP addresses")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot find the host {host}: {error}") from error
 
 
 def _slurm_hosts() -> list[str]:
@@ -50,7 +67,7 @@ def _parse_address(text: str) -> Address:
     raise UsageError(f"{text!r} is not HOST or HOST:PORT")
 
 
-def _free_loopback_address() -> Address:
+def free_loopback_address() -> Address:
     with Address("127.0.0.1", 0).listen() as listener:
         return Address(*listener.getsockname())
 

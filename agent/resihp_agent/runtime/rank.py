@@ -63,6 +63,7 @@ class Rank:
         self._epoch_number = 0
         self._prepared: Done | None = None
         self._offers: dict[int, ApplyPlan] = {}  # not yet answered, to tell a new coordinator
+        self._answered: set[int] = set()  # the answer may come before this node hears the command
         self._probes: list[Probe] = []
 
     def run(self) -> Finish:
@@ -101,6 +102,7 @@ class Rank:
                 self._send(self._halt())
             case CommandResult() if self.link:
                 self._offers.pop(message.command, None)
+                self._answered.add(message.command)
                 self.link.send(structs.replace(message, rank=self._rank))
             case None:
                 self._send(Finish())
@@ -197,10 +199,7 @@ class Rank:
                 self._probes = [probe for probe in self._probes if probe.id != command.target]
                 self._offers.pop(command.target, None)
                 self._send(command)
-            elif (
-                isinstance(command, ApplyPlan)
-                and command.generation > self._known.approved.generation
-            ):
+            elif isinstance(command, ApplyPlan) and command.id not in self._answered:
                 self._offers[command.id] = command
                 self._send(command)
 

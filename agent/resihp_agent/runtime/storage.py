@@ -11,7 +11,9 @@ import zlib
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
+from typing import Literal
 
+import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
@@ -24,17 +26,23 @@ from torch.distributed.checkpoint.hf_storage import (
 )
 
 from resihp_agent.dispatch import UsageError
-from resihp_agent.runtime.architecture import Parameter, parameters
+from resihp_agent.runtime.architecture import Architecture, Parameter, parameters
 from resihp_agent.runtime.folders import flush
 from resihp_agent.runtime.settings import Settings
 from resihp_agent.runtime.sharding import Spans
 from resihp_agent.runtime.state import FIELDS, State, narrow
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_MANIFEST = "checkpoint.json"
 _COMPANIONS = ("tokenizer*", "special_tokens_map.json", "generation_config.json", "chat_template.*")
 
 # Each unit has one reader or writer, so the absence of a process group is intended.
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+
+
+class _Manifest(msgspec.Struct):
+    version: Literal[1]
+    model: Architecture
 
 
 def initial_state(settings: Settings, spans: Spans) -> Iterator[tuple[str, Tensor]]:
@@ -54,6 +62,7 @@ def initial_state(settings: Settings, spans: Spans) -> Iterator[tuple[str, Tenso
 def checkpoint_state(
     settings: Settings, folder: Path, spans: Spans
 ) -> Iterator[tuple[str, Tensor]]:
+    _check_manifest(settings, folder)
     table = parameters(settings.model)
     for unit, names in groupby(spans, key=lambda name: table[name].unit):
         whole = {name: torch.empty(len(FIELDS), *table[name].shape) for name in names}
@@ -62,9 +71,7 @@ def checkpoint_state(
             dcp.state_dict_loader.load(_by_field(whole), storage_reader=reader, no_dist=True)
         except CheckpointException as error:
             cause = error.failures[0][0]
-            raise UsageError(
-                f"{folder / unit} is damaged, or from another model: {cause}"
-            ) from cause
+            raise UsageError(f"{folder / unit} is damaged: {cause}") from cause
         for name, stacked in whole.items():
             yield name, narrow(stacked, table[name], spans[name]).contiguous()
 
@@ -77,6 +84,10 @@ def write_checkpoint(settings: Settings, folder: Path, unit: State) -> None:
     except CheckpointException as error:
         raise error.failures[0][0] from None
     flush(path)
+    if path.name == "head":
+        (folder / _MANIFEST).write_bytes(msgspec.json.encode(_Manifest(1, settings.model)))
+        flush(folder / _MANIFEST)
+    flush(folder)
 
 
 def write_model(settings: Settings, folder: Path, unit: State) -> None:
@@ -87,6 +98,17 @@ def write_model(settings: Settings, folder: Path, unit: State) -> None:
     flush(folder / f"{name}.safetensors")
     if name == "head":
         _describe_model(settings, folder)
+
+
+def _check_manifest(settings: Settings, folder: Path) -> None:
+    try:
+        manifest = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest)
+    except (OSError, msgspec.DecodeError) as error:
+        raise UsageError(
+            f"{folder} is not a checkpoint that this version reads: {error}"
+        ) from error
+    if parameters(manifest.model) != parameters(settings.model):
+        raise UsageError(f"{folder} is a checkpoint of another model; choose another --output")
 
 
 def _describe_model(settings: Settings, folder: Path) -> None:
