@@ -1,4 +1,4 @@
-"""Time and queries of every page: for a small job, one of 16,384 GPUs and one of a million steps."""
+"""Time and queries of every page, for a small job, one of 16,384 GPUs and a very long one."""
 
 import os
 import statistics
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 REPEATS = 9
 LONG_STEPS = 1_000_000
 _MORE_STEPS = """
-    WITH RECURSIVE later(n) AS (SELECT %(first)s UNION ALL SELECT n + 1 FROM later WHERE n < %(last)s)
+    WITH RECURSIVE later(n) AS
+        (SELECT %(first)s UNION ALL SELECT n + 1 FROM later WHERE n < %(last)s)
     INSERT INTO detection_stepsummary (sample, step, at, {copied})
     SELECT n, n, datetime(at, '+' || n || ' seconds'), {copied}
     FROM later CROSS JOIN detection_stepsummary

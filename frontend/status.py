@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from django.utils import timezone
 
 from cluster.models import Job, Node
-from detection.devices import STOPPAGES
+from detection.core.liveness import STOPPAGES
 from detection.models import IncidentRow, JobHealth
 from scheduling.core.lifecycle import State
 

@@ -37,7 +37,8 @@ def badge(state: Status) -> str:
 def subject_link(subject: str) -> str:
     """An audit entry's subject, such as `proposal:7`, as a link if it has a page."""
     kind, _, pk = subject.partition(":")
-    if kind not in ("incident", "proposal", "node", "job"):
+    kind = "question" if kind == "request" else kind
+    if kind not in ("incident", "proposal", "question", "node", "job"):
         return f"{kind} {pk}"
     return format_html('<a href="{}">{} {}</a>', reverse(kind, args=[pk]), kind, pk)
 

@@ -1,10 +1,8 @@
 """A job's page, and the parts of it that are fetched separately."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from asgiref.sync import sync_to_async
 from django.db.models import Sum
 from django.http import HttpRequest, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
@@ -13,6 +11,7 @@ from django.utils import timezone
 
 from cluster.models import Job, Node
 from detection import devices, history
+from detection.api.download import csv_download
 from detection.core.verdicts import Profile
 from detection.models import IncidentRow
 from frontend import fields, listings, status
@@ -24,6 +23,7 @@ from scheduling.observation import kept_out
 
 MAX_POINTS = 500
 MAX_MARKED_INCIDENTS = 50
+MAX_GROUPS_TIMED_UNASKED = 256
 NEGLIGIBLE_SHARE = 0.001
 ADAPTS = {
     "none": "observed only",
@@ -70,13 +70,18 @@ def _time_range(request: HttpRequest, job: Job) -> TimeRange:
 
 def _history(job: Job, span: TimeRange, incidents: list[IncidentRow]) -> dict[str, Any]:
     points = history.series(job, span.start, span.end, MAX_POINTS)
+    # Means over many steps would hide the very spikes that the load chart is there to explain.
+    last = points[-1].sample if points else -1
+    first = max(last - MAX_POINTS + 1, points[0].sample if points else 0)
+    single_steps = history.series(job, first, last, MAX_POINTS)
     marked = [row for row in incidents if not row.false_alarm]
     return {
         "range": span.name,
         "presets": PRESETS,
         "step_times": steps.step_times(points, marked) if points else None,
         "steps_per_point": max((point.span for point in points), default=1),
-        "load": steps.load_against_time(points),
+        "max_points": MAX_POINTS,
+        "load": steps.load_against_time(single_steps),
     }
 
 
@@ -101,6 +106,7 @@ def _devices(
             for name, part_s in parts
             if part_s > NEGLIGIBLE_SHARE * total_s
         ],
+        "max_groups_timed_unasked": MAX_GROUPS_TIMED_UNASKED,
         "has_timeline": any(group.forward_s for group in profile.groups),
     }
 
@@ -120,6 +126,7 @@ def timeline(request: HttpRequest, pk: int) -> TemplateResponse:
         "attempt": attempt,
         "step": step,
         "timeline": found,
+        "groups": (job.record.dp or 1) * (job.record.pp or 1),
         "lanes": plans.pipeline(found.lanes, found.makespan_s) if found else None,
     }
     return TemplateResponse(request, "parts/timeline.html", context)
@@ -129,14 +136,4 @@ def timeline(request: HttpRequest, pk: int) -> TemplateResponse:
 def export(request: HttpRequest, pk: int) -> StreamingHttpResponse:
     job = get_object_or_404(Job, pk=pk)
     span = _time_range(request, job)
-    return StreamingHttpResponse(
-        _piecemeal(history.export_csv(job, span.start, span.end)),
-        content_type="text/csv; charset=utf-8",
-        headers={"Content-Disposition": f'attachment; filename="job-{job.pk}-steps.csv"'},
-    )
-
-
-async def _piecemeal(pieces: Iterator[str]) -> AsyncIterator[str]:
-    """Under ASGI, Django would read a plain iterator whole before sending any of it."""
-    while (piece := await sync_to_async(next)(pieces, None)) is not None:
-        yield piece
+    return csv_download(request, job, span.start, span.end)

@@ -51,12 +51,12 @@ def submit(visitor, address, button, **fields):
     expect(page.locator("#notices .good")).to_be_visible()
 
 
-def test_hostile_names_stay_text_on_every_page(visit_as):
+def test_hostile_names_stay_text_on_every_page(visit_as, site):
     visitor = visit_as("operator", viewport=PHONE, color_scheme="dark")
     submit(visitor, "/incidents/1/", "Add comment", text=HOSTILE)
     submit(visitor, "/settings/tokens/", "Make token", name=HOSTILE, job=HOSTILE)
     submit(visitor, "/settings/silences/", "Add silence", job=HOSTILE, reason=HOSTILE)
-    channel = {"name": HOSTILE, "jobs": HOSTILE, "url": "https://hooks.invalid/"}
+    channel = {"name": HOSTILE, "jobs": HOSTILE, "url": f"{site.url}/unused"}
     submit(visitor, "/settings/channels/", "Add channel", **channel)
 
     subjects = ("jobs/1", "incidents/1", "proposals/1", "questions/1", "nodes/1")

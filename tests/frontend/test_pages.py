@@ -4,8 +4,8 @@ import json
 import re
 from datetime import timedelta
 
+import msgspec
 import pytest
-from asgiref.sync import async_to_sync
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
@@ -15,8 +15,10 @@ from alerts import services as alerts
 from benchmarks.sample_jobs import SampleJob, page_addresses
 from cluster.access import create_token, create_user
 from cluster.models import Job, Node
+from detection.core.validation import Reading, Validation, with_validation
 from detection.models import JobHealth
 from detection.services import comment
+from resihp_agent.protocol.frames import GpuHealth
 
 
 def figure(response, element):
@@ -78,6 +80,26 @@ def test_old_data_is_never_green(operator, job):
         assert "badge good" not in page.text
 
 
+def test_a_dead_rank_stops_the_job_on_every_page(operator, job):
+    row = job.incidents.get()
+    job.incidents.update(kind="dead_rank", body=row.body | {"kind": "dead_rank", "ranks": [3]})
+    assert figure(job_page(operator, job), "device-map")["troubles"]["3"]["state"] == "dead"
+    (line,) = operator.get("/").context["lines"]
+    assert (line.status.word, line.throughput) == ("Stopped", 0)
+
+
+def test_an_incident_shows_its_probes_and_gpu_readings(operator, job):
+    row = job.incidents.get()
+    probed = Validation(
+        readings=[Reading(rank=1, kind="compute", elapsed_s=0.036, ratio=1.8)],
+        culprits=[1],
+        gpus={"1": GpuHealth(clock_mhz=900, max_clock_mhz=1980, throttle_reasons=("thermal",))},
+    )
+    job.incidents.update(body=msgspec.to_builtins(with_validation(row.incident, probed)))
+    page = operator.get(reverse("incident", args=[row.pk])).text
+    assert all(x in page for x in ("Probe results", "900 of 1980 MHz", "throttled: thermal"))
+
+
 def test_dropped_records_and_a_wrong_clock_are_shown(operator, job):
     Node.objects.filter(name="node-0").update(dropped=1234)
     Node.objects.filter(name="node-1").update(clock_skew_s=-3600)
@@ -89,11 +111,7 @@ def test_dropped_records_and_a_wrong_clock_are_shown(operator, job):
 def test_the_range_in_the_address_bounds_the_chart_and_the_export(operator, job):
     bounds = {"from": 4, "to": 6}
     assert figure(job_page(operator, job, **bounds), "step-chart")["step"] == [4, 5, 6]
-
-    async def read(response):
-        return b"".join([piece async for piece in response]).decode()
-
-    text = async_to_sync(read)(operator.get(reverse("export", args=[job.pk]), bounds))
+    text = operator.get(reverse("export", args=[job.pk]), bounds).getvalue().decode()
     assert [row["step"] for row in csv.DictReader(text.splitlines())] == ["4", "5", "6"]
     assert "No steps in this range" in job_page(operator, job, to="2001-01-01T00:00Z").text
 

@@ -65,7 +65,7 @@ export class DeviceMap extends Figure {
     const pen = this.#canvas.getContext("2d");
     const family = getComputedStyle(this).fontFamily;
     const fills = Object.fromEntries(Object.entries(FILLS).map(([state, token]) => [state, colour(token)]));
-    const [across, down] = [wide, size].map((length) => length - (size > 12 ? 2 : 1));
+    const [across, down] = [wide, size].map((length) => length - (size > 12 ? 2 : size > 4 ? 1 : 0));
     pen.scale(devicePixelRatio, devicePixelRatio);
     Object.assign(pen, { textBaseline: "middle", font: `11px ${family}`, fillStyle: colour("muted") });
     for (const { label, y } of labels) pen.fillText(label, 0, y);

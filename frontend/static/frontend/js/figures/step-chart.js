@@ -23,6 +23,11 @@ function stepTicks({ sample, step, attempt }, count) {
   return ticks;
 }
 
+/** A first step or a save can take a hundred times as long, and would flatten all the rest. */
+function ceiling(observed_s) {
+  return 3 * observed_s.toSorted((a, b) => a - b)[Math.floor(0.9 * observed_s.length)];
+}
+
 function hoverText(data, i) {
   return [
     `Step ${data.step[i].toLocaleString("en")}` + (data.attempt[i] ? `, attempt ${data.attempt[i]}` : ""),
@@ -85,7 +90,7 @@ export class StepChart extends Chart {
         margin: { t: 32, r: 16, b: 8, l: 8 },
         hovermode: "x",
         xaxis: axis("Step", { ...ticks, showgrid: false }),
-        yaxis: axis("", { ticksuffix: " s", fixedrange: true }),
+        yaxis: axis("", { ticksuffix: " s", fixedrange: true, autorangeoptions: { clipmax: ceiling(observed_s) } }),
         shapes: [...spans, ...marks.map(({ shape }) => shape)],
         annotations: marks.slice(-Math.min(MAX_LABELS, this.clientWidth / TICK_PIXELS)).map(({ label }) => label),
       },
