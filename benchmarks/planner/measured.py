@@ -36,7 +36,9 @@ def scenario_of(config: Json, profile: Json, sizes: Json) -> Scenario:
         ring_bytes = 2 * (dp - 1) / dp * TP * size["params_bytes"]
         return {
             **dict(zip(("forward_s", "backward_s", "optimizer_s"), times, strict=True)),
-            "weight_s": 0, "state_bytes": 0, "activation_bytes": 0,
+            "weight_s": 0,
+            "state_bytes": 0,
+            "activation_bytes": 0,
             "exchange_s": ring_bytes / LINK_BYTES_PER_S,
         }
 

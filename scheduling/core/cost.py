@@ -73,7 +73,7 @@ def time_plan(scenario: Scenario, plan: Plan) -> Timeline:
 
 def closing_s(scenario: Scenario, plan: Plan) -> float:
     """What follows the last operation: gradient exchange, the optimizer and the fixed overhead."""
-    model, copies, slowest_s = scenario.model, _copies(plan), 0.0
+    model, copies, slowest_s = scenario.model, layer_copies(plan), 0.0
     for group in plan.groups:
         time_s = group_total(model, "optimizer_s", group) / group_speed(scenario, group.devices)
         if any(copies[layer] > 1 for chunk in group.chunks for layer in range(*chunk)):
@@ -130,7 +130,7 @@ def check_feasible(scenario: Scenario, plan: Plan) -> None:
                 f"the group of devices {list(group.devices)} needs {needed / 1e9:.3g} GB a device, "
                 f"and each has {scenario.device_bytes / 1e9:.3g} GB"
             )
-    if max(_copies(plan).values()) > scenario.launch.dp:
+    if max(layer_copies(plan).values()) > scenario.launch.dp:
         raise Infeasible(f"a layer has more than the {scenario.launch.dp} copies it had at launch")
 
 
@@ -143,5 +143,5 @@ def _check_devices(scenario: Scenario, group: Group) -> None:
             raise Infeasible(f"device {device} is {state}")
 
 
-def _copies(plan: Plan) -> Counter[int]:
+def layer_copies(plan: Plan) -> Counter[int]:
     return Counter(layer for g in plan.groups for chunk in g.chunks for layer in range(*chunk))

@@ -16,7 +16,7 @@ SPLIT_ONE_STAGE_S = 6e-6
 SORT_ONE_DEVICE_S = 0.6e-6
 START_ONE_MOVE_S = 45e-6
 
-_DEFAULT_S = {16: 0.3, 64: 0.45, 256: 1.5, 1_024: 2.6, 16_384: 10.0}
+_DEFAULT_S = {16: 0.3, 64: 0.38, 256: 1.5, 1_024: 3.2, 16_384: 10.0}
 
 
 def default_budget_s(devices: int) -> float:

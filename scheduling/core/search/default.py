@@ -51,7 +51,7 @@ def default_plan(costs: Costs, budget_s: float, current: Plan | None) -> Plan:
     nearness = Nearness(costs, current)
     if len(start) == len(survivors):
         found += _migrating(costs, start, even_split(scenario.micro_batches, len(start)))
-    near_phase = Phase(NEAR_SHARE * search_s, rebuild_share=0, heat=0.002, exact=exact)
+    near_phase = Phase(NEAR_SHARE * search_s, rebuild_share=0, heat=0.05, exact=exact)
     _, pipelines, shares = improve(costs, start, near_phase, nearness.pipeline_surcharge)
     found += _finish(costs, pipelines, shares)
     pipelines, shares = _search_widely(costs, pipelines, (1 - NEAR_SHARE) * search_s, exact)
@@ -67,11 +67,11 @@ def _search_widely(
     starts = int(exploring_s / SECONDS_PER_START / len(costs.scenario.speeds))
     starts = min(max(1, starts), MOST_STARTS)
     phases = [
-        Phase(exploring_s / starts, rebuild_share=0.4, heat=0.01, exact=exact, seed=seed)
+        Phase(exploring_s / starts, rebuild_share=0.4, heat=0.35, exact=exact, seed=seed)
         for seed in range(starts)
     ]
     best = min((improve(costs, start, phase) for phase in phases), key=lambda found: found.score_s)
-    polish = Phase(seconds - exploring_s, rebuild_share=0.1, heat=0.002, exact=True)
+    polish = Phase(seconds - exploring_s, rebuild_share=0.1, heat=0.05, exact=True)
     best = improve(costs, best.pipelines, polish)
     return best.pipelines, best.shares
 

@@ -19,7 +19,7 @@ CARVING_ATTEMPTS = 3
 class Phase(NamedTuple):
     seconds: float
     rebuild_share: float  # of moves; the others are tweaks
-    heat: float  # the loss, as a share of a pipeline's batch, that is typically taken at first
+    heat: float  # the loss, in micro-batches, that is typically taken at first
     exact: bool
     seed: int = 0
 
@@ -36,8 +36,7 @@ def improve(
         meter.spent_s += budget.START_ONE_MOVE_S
         move = _rebuild if random.random() < phase.rebuild_share else _tweak
         if change := move(state, random):
-            mean_share = costs.scenario.micro_batches / len(state.lanes)
-            state.consider(change, -heat * log(1 - random.random()) * mean_share)
+            state.consider(change, -heat * log(1 - random.random()))
     return state.best
 
 
@@ -111,9 +110,7 @@ def _carve_lane(
     else:
         share *= random.uniform(0.6, 1.4)
     typical_speed = costs.layers / sum(s.layer_count / s.unit.speed for s in model.stages)
-    goal = Goal(
-        state.nearest_share(share), state.deadline_s - model.closing_s, typical_speed, taste
-    )
+    goal = Goal(state.nearest_share(share), state.deadline_s, typical_speed, taste)
     for _ in range(CARVING_ATTEMPTS):
         stages, rest = carve(costs, pool, goal)
         reached = stages[-1].end / costs.layers if stages else 0

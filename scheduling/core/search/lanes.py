@@ -15,8 +15,8 @@ SEARCH_EFFORT = 300  # operations
 class Lane(NamedTuple):
     stages: Pipeline
     shape: Shape
-    lines: list[Line]  # they include `closing_s`
-    closing_s: float
+    lines: list[Line]
+    closing_s: float  # the longest of its stages'
     compute: float  # of its devices, in healthy ones
     taste: Taste | None  # that it was carved with
 
@@ -46,20 +46,20 @@ class Timer:
             return None
         closing_s = max([load.closing_s for load in loads])
         compute = sum(map(self._costs.scenario.speeds.__getitem__, devices_of([stages])))
-        lines = _delayed(stage_lines(loads, hops_s, share), closing_s)
+        lines = stage_lines(loads, hops_s, share)
         return Lane(stages, shape, lines, closing_s, compute, taste)
 
     def confirm(self, lane: Lane, share: int) -> Lane:
         """The lane with lines that are as true at this share as the timer can make them."""
         self._costs.meter.spent_s += len(lane.stages) * budget.ESTIMATE_ONE_STAGE_S
-        lane = lane._replace(lines=_delayed(stage_lines(*lane.shape, share), lane.closing_s))
+        lane = lane._replace(lines=stage_lines(*lane.shape, share))
         if not self._exact:
             return lane
         key = (lane.shape, share)
         if key not in self._makespans_s:
             self._makespans_s[key] = order_pipeline(self._costs, *key, SEARCH_EFFORT).makespan_s
-        error_s = self._makespans_s[key] + lane.closing_s - lane.time_s(share)
-        return lane._replace(lines=_delayed(lane.lines, error_s))
+        error_s = self._makespans_s[key] - lane.time_s(share)
+        return lane._replace(lines=[(fixed_s + error_s, each_s) for fixed_s, each_s in lane.lines])
 
     def share_out(self, lanes: Sequence[Lane], guess_s: float) -> list[int]:
         """The shares of the batch that end soonest, given a guess at when that is."""
@@ -69,7 +69,3 @@ class Timer:
         visits = (3 * len(lanes) + total - sum(start)) * len(lanes[0].stages)
         self._costs.meter.spent_s += visits * budget.READ_ONE_LINE_S
         return apportion(total, start, lambda index, share: lanes[index].time_s(share))
-
-
-def _delayed(lines: list[Line], delay_s: float) -> list[Line]:
-    return [(fixed_s + delay_s, each_s) for fixed_s, each_s in lines] if delay_s else lines

@@ -1,4 +1,4 @@
-"""Favours plans that move little state."""
+"""For a running job, favours plans that move little state and keep a second copy of it."""
 
 from collections import defaultdict
 from functools import cache
@@ -6,14 +6,15 @@ from functools import cache
 import msgspec
 
 from resihp_agent.plan import Plan
+from scheduling.core.cost import layer_copies
 from scheduling.core.memory import span_total
 from scheduling.core.search import budget
 from scheduling.core.search.layout import Costs, Pipeline, Stage, Unit
 from scheduling.core.switching import Span, holdings, incoming_bytes
 
-FULL_MOVE_SURCHARGE = (
-    0.03  # a plan that moves all state must be this much faster than one that moves none
-)
+# How much faster a plan must be to make up for these.
+FULL_MOVE_SURCHARGE = 0.03  # all state moves
+SINGLE_COPY_SURCHARGE = 0.05  # the next death would lose all work since the last checkpoint
 
 
 class Nearness:
@@ -31,7 +32,8 @@ class Nearness:
 
     def plan_surcharge(self, plan: Plan) -> float:
         total = sum(self._surcharge(group.devices, group.chunks) for group in plan.groups)
-        return total * self._costs.layers / sum(group.layer_count for group in plan.groups)
+        moving = total * self._costs.layers / sum(group.layer_count for group in plan.groups)
+        return moving + SINGLE_COPY_SURCHARGE * (min(layer_copies(plan).values()) == 1)
 
     def align(self, pipelines: list[Pipeline]) -> list[Pipeline]:
         """Swap groups that are alike, so that each runs layers close to those that it holds."""
@@ -40,7 +42,7 @@ class Nearness:
         alike: dict[tuple[int, float], list[Stage]] = defaultdict(list)
         for stage in (stage for stages in pipelines for stage in stages):
             alike[len(stage.unit.devices), stage.unit.speed].append(stage)
-        swapped = {}
+        swapped: dict[Stage, Unit] = {}
         for stages in alike.values():
             units = sorted((stage.unit for stage in stages), key=self._lowest_layer)
             swapped.update(zip(sorted(stages, key=lambda stage: stage.first), units, strict=True))

@@ -43,7 +43,8 @@ class State:
         self.idle = {d for d, speed in enumerate(speeds) if speed} - set(devices_of(start))
         self.rate = self._total / sum(speeds)  # micro-batches that a healthy device accounts for
         self.best = Layout(inf, [], [])
-        self.deadline_s = inf
+        self._target_s = inf  # for the whole step
+        self.deadline_s = inf  # for its operations: the target less the closing time
         self.capacities: list[float] = []
         self._record(min(lane.time_s(share) for lane in self.lanes))
 
@@ -52,24 +53,29 @@ class State:
 
     def consider(self, change: Change, tolerance: float) -> None:
         """Take the change unless it loses more than `tolerance` micro-batches."""
-        old = [self.lanes[index] for index in change.replaced]
-        lanes = list(change.lanes)
-        visits = 4 * sum(len(lane.stages) for lane in old + lanes) + len(self.lanes)
+        old, lanes = [self.lanes[index] for index in change.replaced], list(change.lanes)
+        kept = [lane for index, lane in enumerate(self.lanes) if index not in change.replaced]
+        visits = 4 * sum(len(lane.stages) for lane in old + lanes) + len(kept)
         self.costs.meter.spent_s += visits * budget.READ_ONE_LINE_S
-        needed = sum(map(self._worth, old)) - tolerance
-        worths = list(map(self._worth, lanes))
+        deadline_s = self._target_s - _closing_s(kept + lanes)
+        needed = sum(self._worth(lane, self.deadline_s) for lane in old) - tolerance
+        if deadline_s != self.deadline_s:
+            needed += sum(
+                self._worth(k, self.deadline_s) - self._worth(k, deadline_s) for k in kept
+            )
+            self.costs.meter.spent_s += len(kept) * budget.CARVE_ONE_STAGE_S
+        worths = [self._worth(lane, deadline_s) for lane in lanes]
         for index, lane in enumerate(lanes):
             if sum(worths) < needed:
                 return
-            share = self.nearest_share(lane.capacity(self.deadline_s))
-            lanes[index] = self.timer.confirm(lane, share)
-            worths[index] = self._worth(lanes[index])
+            lanes[index] = self.timer.confirm(lane, self.nearest_share(lane.capacity(deadline_s)))
+            worths[index] = self._worth(lanes[index], deadline_s)
         if sum(worths) >= needed:
             self._apply(Change(change.replaced, lanes))
 
-    def _worth(self, lane: Lane) -> float:
+    def _worth(self, lane: Lane, deadline_s: float) -> float:
         """Only whole micro-batches count in the end, so a fraction counts as it nears one."""
-        whole, part = divmod(lane.capacity(self.deadline_s), 1)
+        whole, part = divmod(lane.capacity(deadline_s), 1)
         worth = (whole + part**2) / (1 + self._surcharge(lane.stages))
         return worth - IDLE_WORTH * self.rate * lane.compute
 
@@ -81,19 +87,31 @@ class State:
         self.idle.difference_update(devices_of(lane.stages for lane in change.lanes))
         self.lanes += change.lanes
         self.capacities += [lane.capacity(self.deadline_s) for lane in change.lanes]
+        if self._target_s - _closing_s(self.lanes) != self.deadline_s:
+            self._reset_deadline()
         if sum(map(int, self.capacities)) >= self._total:
             self._record(self.deadline_s)
 
     def _record(self, guess_s: float) -> None:
-        """Share the batch out, keep the layout if it is the best, and lower the deadline."""
+        """Share the batch out, keep the layout if it is the best, and lower the target."""
         for _ in range(2):  # lines hold only near the share that they were drawn for
             shares = self.timer.share_out(self.lanes, guess_s)
             pairs = zip(self.lanes, shares, strict=True)
             self.lanes = [self.timer.confirm(lane, max(1, share)) for lane, share in pairs]
-            working = [(lane, n) for lane, n in zip(self.lanes, shares, strict=True) if n]
-            step_s = guess_s = max(lane.time_s(share) for lane, share in working)
-            surcharge = sum(self._surcharge(lane.stages) for lane, _ in working) / len(working)
+            working = [lane for lane, share in zip(self.lanes, shares, strict=True) if share]
+            guess_s = max(map(Lane.time_s, working, filter(None, shares)))
+            step_s = guess_s + _closing_s(working)
+            surcharge = sum(self._surcharge(lane.stages) for lane in working) / len(working)
             if (score_s := step_s * (1 + surcharge)) < self.best.score_s:
                 self.best = Layout(score_s, [lane.stages for lane in self.lanes], shares)
-            self.deadline_s = min(self.deadline_s, step_s * (1 - DEADLINE_STEP))
+            self._target_s = min(self._target_s, step_s * (1 - DEADLINE_STEP))
+        self._reset_deadline()
+
+    def _reset_deadline(self) -> None:
+        self.deadline_s = self._target_s - _closing_s(self.lanes)
         self.capacities = [lane.capacity(self.deadline_s) for lane in self.lanes]
+
+
+def _closing_s(lanes: list[Lane]) -> float:
+    """Gradient exchange waits for every pipeline, so the longest closing time delays them all."""
+    return max([lane.closing_s for lane in lanes])
