@@ -19,7 +19,7 @@ MAX_SERIES = 16_384  # pairs of job and rank
 _ROWS_TO_SETTLE = 64
 _FEWEST_ROWS = 8  # that will do for a file that is still being written
 _NO_TIME = {"", *UNITS_S}  # a row of units may stand under the header
-_SUMMARY = re.compile(r"(?i)(grand )?(total|sum|mean|average|avg|median|min|max)\b")
+_SUMMARY = re.compile(r"(?i)(grand )?(total|sum|mean|average|avg|median|min|max)s?:?")
 _PARTS = ("data_wait_s", "checkpoint_s", "evaluation_s")
 T = TypeVar("T")
 
@@ -48,7 +48,8 @@ class Table:
     def add(self, row: Row, line: int, whole: bool = True) -> list[Record]:
         """A row that is not `whole` may be half written, and is dropped if it does not parse."""
         if self._columns is None:
-            self._held.append(({k: v for k, v in row.items() if read_heading(k)}, line, whole))
+            useful = {k: v for i, (k, v) in enumerate(row.items()) if i == 0 or read_heading(k)}
+            self._held.append((useful, line, whole))
             return self._choose() if len(self._held) >= _ROWS_TO_SETTLE else []
         try:
             return self._read(row, self._columns)
@@ -77,7 +78,7 @@ class Table:
 
     def _read(self, row: Row, columns: Columns) -> list[Record]:
         others = columns.others
-        if _SUMMARY.match(others["step"].text(row) if "step" in others else _first_cell(row)):
+        if _SUMMARY.fullmatch(others["step"].text(row) if "step" in others else _first_cell(row)):
             return []
         records: list[Record] = []
         timed = [c for c in columns.timings if c.text(row).strip("()[]").lower() not in _NO_TIME]

@@ -103,6 +103,11 @@ def test_ranks_nodes_jobs_and_attempts_have_columns():
     ]
 
 
+def test_a_row_of_totals_is_no_step():
+    assert timings("run,step_s\nmax-len,1.5\nTotal,1.5\n") == [(0, 0, 1.5)]
+    assert timings("note,step_s\nfirst,1.5\nAverage:,1.5\n") == [(0, 0, 1.5)]
+
+
 def test_each_run_of_an_export_is_a_job():
     steps = steps_of("Step,a - step_time,b - step_time\n1,1.5,\n2,1.5,2.5\n")
     assert [(r.job, r.step, r.step_s) for r in steps] == [
