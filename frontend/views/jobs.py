@@ -106,7 +106,7 @@ def _devices(
             for name, part_s in parts
             if part_s > NEGLIGIBLE_SHARE * total_s
         ],
-        "max_groups_timed_unasked": MAX_GROUPS_TIMED_UNASKED,
+        "timed_unasked": len(profile.groups) <= MAX_GROUPS_TIMED_UNASKED,
         "has_timeline": any(group.forward_s for group in profile.groups),
     }
 

@@ -26,7 +26,7 @@ def test_a_proposal_is_decided_once(operator, job):
 def test_a_form_works_without_scripts(operator, job):
     page = reverse("proposal", args=[job.proposals.get().pk])
     response = operator.post(f"{page}approve/", headers={"Referer": page}, follow=True)
-    assert "This proposal is approved" in response.text
+    assert "Decided by a-operator" in response.text
     assert "on its way" in response.text
 
 
