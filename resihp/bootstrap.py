@@ -33,6 +33,7 @@ def setup_django() -> None:
 
 def load_django() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "resihp.settings"
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # on small fits, more threads only spin
     django.setup()
 
 

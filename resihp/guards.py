@@ -17,34 +17,44 @@ class _Stranger(Refused):
     status = 401
 
 
+class _Exchange:
+    """One request. A large body is read only from a known sender, and only up to the limit."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._declared_bytes = int(header(scope, b"content-length") or 0)
+        self._seen_bytes = 0
+        self._known = self.answered = False
+
+    async def receive(self) -> Message:
+        await self._check(self._declared_bytes)
+        message = await self._receive()
+        self._seen_bytes += len(message.get("body", b""))
+        await self._check(self._seen_bytes)
+        return message
+
+    async def send(self, message: Message) -> None:
+        self.answered = True
+        await self._send(message)
+
+    async def _check(self, size_bytes: int) -> None:
+        if size_bytes > MAX_BODY_BYTES and not self._known:
+            if not await database_sync_to_async(_is_known)(self._scope):
+                raise _Stranger("Sign in, or send a valid token.")
+            self._known = True
+        if size_bytes > MAX_PUSH_BYTES:
+            raise TooLarge(f"The body is over the limit of {MAX_PUSH_BYTES} bytes. Split it.")
+
+
 def limit_bodies(application: Application) -> Application:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        declared = int(header(scope, b"content-length") or 0)
-        seen, known, reading = 0, False, True
-
-        async def receive_within_limits() -> Message:
-            nonlocal seen, known, reading
-            if max(seen, declared) > MAX_BODY_BYTES and not known:
-                known = await database_sync_to_async(_is_known, thread_sensitive=False)(scope)
-                if not known:
-                    raise _Stranger("Sign in, or send a valid token.")
-            message = await receive()
-            seen += len(message.get("body", b""))
-            if max(seen, declared) > MAX_PUSH_BYTES:
-                raise TooLarge(f"The body is over the limit of {MAX_PUSH_BYTES} bytes. Split it.")
-            return message
-
-        async def send_noted(message: Message) -> None:
-            nonlocal reading
-            reading = False
-            await send(message)
-
+        exchange = _Exchange(scope, receive, send)
         try:
-            await application(scope, receive_within_limits, send_noted)
+            await application(scope, exchange.receive, exchange.send)
         except Refused as error:
             await refuse(scope, send, error.status, str(error))
-        except (*UNAVAILABLE, OSError):
-            if not reading:
+        except (*UNAVAILABLE, OSError):  # such as no room to keep the body
+            if exchange.answered:
                 raise
             await refuse(scope, send, 503, UNAVAILABLE_DETAIL)
 

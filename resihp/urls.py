@@ -6,6 +6,7 @@ from cluster.api.reference import SchemaView, reference_page
 from resihp.health import healthz
 from resihp.metrics import MetricsView
 
+handler404 = "cluster.api.errors.not_found"
 urlpatterns = [
     path("healthz", healthz),
     path("metrics", MetricsView.as_view()),

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.server import running_server
+from tests.support.server import installation, running_server
 
-DATABASE_FIXTURES = {"db", "transactional_db", "server", "module_server", "start_server"}
+DATABASE_FIXTURES = {"db", "transactional_db", "server", "module_server", "start_server", "unused"}
 
 settings.register_profile(
     "seeded",
@@ -69,6 +69,13 @@ def start_server(tmp_path):
 @pytest.fixture
 def server(start_server):
     return start_server()
+
+
+@pytest.fixture
+def unused(tmp_path):
+    """A server that has never run."""
+    with installation(tmp_path / "unused") as fresh:
+        yield fresh
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@ from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema
 from rest_framework import generics, serializers
 
+from cluster.api.formats import validated
 from cluster.api.jobs import JobFilterSerializer
 from cluster.models import AuditEntry
 
@@ -27,10 +28,6 @@ class AuditView(generics.ListAPIView[AuditEntry]):
     serializer_class = AuditEntrySerializer
 
     def get_queryset(self) -> QuerySet[AuditEntry]:
-        query = AuditFilterSerializer(data=self.request.query_params)
-        query.is_valid(raise_exception=True)
-        wanted = {
-            "job__name" if field == "job" else field: value
-            for field, value in query.validated_data.items()
-        }
+        query = validated(AuditFilterSerializer, self.request.query_params)
+        wanted = {"job__name" if field == "job" else field: value for field, value in query.items()}
         return AuditEntry.objects.filter(**wanted).select_related("job").order_by("-pk")

@@ -4,6 +4,8 @@ import logging
 from typing import Any
 
 from django.core.exceptions import RequestDataTooBig, TooManyFieldsSent
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.views.defaults import page_not_found
 from rest_framework.exceptions import ValidationError
 from rest_framework.response import Response
 from rest_framework.views import exception_handler
@@ -41,3 +43,9 @@ def _first_complaint(complaints: Any) -> dict[str, str | None]:
             path.append(str(key))
     field = ".".join(part for part in path if part != "non_field_errors")
     return {"field": field or None, "detail": str(complaints)}
+
+
+def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
+    if request.path.startswith("/api/v1/"):
+        return JsonResponse({"detail": "There is no such route. See /api/docs/."}, status=404)
+    return page_not_found(request, exception)

@@ -10,6 +10,7 @@ from rest_framework.pagination import PageNumberPagination
 from rest_framework.parsers import BaseParser
 from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
+from rest_framework.serializers import BaseSerializer
 
 MAX_BODY_BYTES = 2**20  # of anything but a push or an upload
 
@@ -50,3 +51,10 @@ class Pages(PageNumberPagination):
     page_size = 100
     page_size_query_param = "page_size"
     max_page_size = 1_000
+
+
+def validated(serializer: type[BaseSerializer[Any]], data: Any, **options: Any) -> dict[str, Any]:
+    """The checked body or query. What does not fit is answered with a 400."""
+    checker = serializer(data=data, **options)
+    checker.is_valid(raise_exception=True)
+    return dict(checker.validated_data)

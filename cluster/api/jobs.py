@@ -2,6 +2,7 @@ from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import serializers, viewsets
 
+from cluster.api.formats import validated
 from cluster.models import Job
 
 
@@ -40,7 +41,6 @@ class JobViewSet(viewsets.ReadOnlyModelViewSet[Job]):
     serializer_class = JobSerializer
 
     def get_queryset(self) -> QuerySet[Job]:
-        query = JobFilterSerializer(data=self.request.query_params)
-        query.is_valid(raise_exception=True)
+        query = validated(JobFilterSerializer, self.request.query_params)
         jobs = Job.objects.order_by("-pk")
-        return jobs.filter(name=name) if (name := query.validated_data.get("job")) else jobs
+        return jobs.filter(name=name) if (name := query.get("job")) else jobs

@@ -6,6 +6,7 @@ from rest_framework.response import Response
 
 from cluster import nodes
 from cluster.access import actor_of
+from cluster.api.formats import validated
 from cluster.models import Node
 from resihp_agent.protocol.limits import MAX_NAME_CHARS
 
@@ -46,9 +47,8 @@ class NodeViewSet(viewsets.ReadOnlyModelViewSet[Node]):
     @action(detail=True, methods=["post"])
     def drain(self, request: Request, pk: str) -> Response:
         """Mark a node as one that plans should leave out."""
-        body = DrainSerializer(data=request.data)
-        body.is_valid(raise_exception=True)
-        node = nodes.drain(self.get_object().pk, actor_of(request), body.validated_data["reason"])
+        body = validated(DrainSerializer, request.data)
+        node = nodes.drain(self.get_object().pk, actor_of(request), body["reason"])
         return Response(NodeSerializer(node).data)
 
     @extend_schema(request=None, responses=NodeSerializer, operation_id="nodes_return_create")

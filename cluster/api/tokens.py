@@ -6,6 +6,7 @@ from rest_framework.response import Response
 
 from cluster.access import actor_of, create_token, revoke_token
 from cluster.access.tokens import digest
+from cluster.api.formats import validated
 from cluster.api.permissions import IsOperator
 from cluster.models import Token
 from resihp_agent.protocol.limits import MAX_NAME_CHARS
@@ -49,9 +50,8 @@ class TokenViewSet(viewsets.ReadOnlyModelViewSet[Token]):
     @extend_schema(responses={201: NewTokenSerializer})
     def create(self, request: Request) -> Response:
         """Create a token."""
-        body = TokenSerializer(data=request.data)
-        body.is_valid(raise_exception=True)
-        secret = create_token(actor=actor_of(request), **body.validated_data)
+        body = validated(TokenSerializer, request.data)
+        secret = create_token(actor=actor_of(request), **body)
         token = Token.objects.get(digest=digest(secret))
         return Response(NewTokenSerializer(token, context={"secret": secret}).data, 201)
 

@@ -9,6 +9,7 @@ from rest_framework.response import Response
 
 from cluster import access, audit
 from cluster.access.users import USER_ROLES
+from cluster.api.formats import validated
 from cluster.api.permissions import IsOperator
 
 
@@ -44,21 +45,19 @@ class UserViewSet(viewsets.ReadOnlyModelViewSet[User]):
     @extend_schema(request=NewUserSerializer, responses={201: UserSerializer})
     def create(self, request: Request) -> Response:
         """Add a user. One without a password signs in by link."""
-        body = NewUserSerializer(data=request.data)
-        body.is_valid(raise_exception=True)
-        user = access.create_user(actor=access.actor_of(request), **body.validated_data)
+        body = validated(NewUserSerializer, request.data)
+        user = access.create_user(actor=access.actor_of(request), **body)
         return Response(UserSerializer(user).data, 201)
 
     @extend_schema(request=UserChangeSerializer)
     def partial_update(self, request: Request, pk: str) -> Response:
         """Change a user's role or password. The only operator cannot be demoted."""
-        body = UserChangeSerializer(data=request.data, partial=True)
-        body.is_valid(raise_exception=True)
+        body = validated(UserChangeSerializer, request.data, partial=True)
         username, actor = self.get_object().username, access.actor_of(request)
         with transaction.atomic():
-            if password := body.validated_data.get("password"):
+            if password := body.get("password"):
                 access.set_password(username, password, actor)
-            if role := body.validated_data.get("role"):
+            if role := body.get("role"):
                 access.set_role(username, role, actor)
         return Response(UserSerializer(self.get_object()).data)
 

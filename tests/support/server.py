@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,11 +17,12 @@ import httpx
 import psycopg
 
 DEADLINE_S = 120
-_TOKENS = """
+ROLES = ("agent", "viewer", "operator")
+_TOKENS = f"""
 from resihp.bootstrap import setup_django
 setup_django()
 from cluster.access import create_token
-for role in ("agent", "viewer", "operator"):
+for role in {ROLES}:
     print(create_token(role, role, "test"))
 """
 
@@ -62,12 +63,15 @@ def scratch_database(url):
 class Process:
     """A long-running `resihp` command. What it logs goes to `log_path`."""
 
+    launcher = ()  # a command that Python is run through
+
     def __init__(self, folder, environment, *arguments):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.environment = environment
         self.arguments = [str(argument) for argument in arguments]
         self.log_path = self.folder / f"{arguments[0]}-{uuid4().hex[:6]}.log"
+        self.log_path.touch()
         self.process = None
 
     @property
@@ -77,7 +81,7 @@ class Process:
     def start(self):
         with self.log_path.open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "resihp", *self.arguments],
+                [*self.launcher, sys.executable, "-m", "resihp", *self.arguments],
                 env=self.environment,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -125,7 +129,10 @@ class Server(Process):
     @cached_property
     def tokens(self):
         """A token for each role."""
-        return dict(zip(("agent", "viewer", "operator"), self.python(_TOKENS).split(), strict=True))
+        return dict(zip(ROLES, self.python(_TOKENS).split(), strict=True))
+
+    def token(self, role_or_secret):
+        return self.tokens[role_or_secret] if role_or_secret in ROLES else role_or_secret
 
     def python(self, code):
         """Run code with the server's settings, and return what it prints."""
@@ -137,7 +144,7 @@ class Server(Process):
 
     def _run(self, *arguments, stdin=""):
         done = subprocess.run(
-            [sys.executable, *arguments],
+            [*self.launcher, sys.executable, *arguments],
             env=self.environment,
             input=stdin,
             capture_output=True,
@@ -152,7 +159,7 @@ class Server(Process):
 
     def request(self, method, path, role, headers=None, **options):
         """`role` may also be a token's secret, or None."""
-        bearer = {"Authorization": f"Bearer {self.tokens.get(role, role)}"} if role else {}
+        bearer = {"Authorization": f"Bearer {self.token(role)}"} if role else {}
         url = self.url + (path if path.startswith("/") else f"/api/v1/{path}")
         with httpx.Client(verify=False, trust_env=False, timeout=DEADLINE_S) as client:
             return client.request(method, url, headers=bearer | (headers or {}), **options)
@@ -183,18 +190,20 @@ class Server(Process):
 
 
 @contextmanager
-def running_server(folder, *flags, **environment):
-    """On a new PostgreSQL database if DATABASE_URL is set for the tests, and else on SQLite."""
-    if "DATABASE_URL" not in environment and (url := os.environ.get("DATABASE_URL")):
-        with (
-            scratch_database(url) as own,
-            running_server(folder, *flags, DATABASE_URL=own, **environment) as server,
-        ):
+def installation(folder, *flags, **environment):
+    """A server that has never run: on PostgreSQL if the tests have DATABASE_URL, else on SQLite."""
+    with ExitStack() as stack:
+        if "DATABASE_URL" not in environment and (url := os.environ.get("DATABASE_URL")):
+            environment["DATABASE_URL"] = stack.enter_context(scratch_database(url))
+        server = Server(folder, *flags, **environment)
+        try:
             yield server
-        return
-    server = Server(folder, *flags, **environment)
-    try:
+        finally:
+            server.stop()
+            print(server.log)  # pytest shows it if the test has failed
+
+
+@contextmanager
+def running_server(folder, *flags, **environment):
+    with installation(folder, *flags, **environment) as server:
         yield server.start()
-    finally:
-        server.stop()
-        print(server.log)  # pytest shows it if the test has failed

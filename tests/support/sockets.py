@@ -33,7 +33,7 @@ def blocks(*records):
 
 def open_socket(server, path=SOCKET_PATH, role=None, **headers):
     if role:
-        headers["Authorization"] = f"Bearer {server.tokens.get(role, role)}"
+        headers["Authorization"] = f"Bearer {server.token(role)}"
     url = server.url.replace("http", "ws", 1) + path
     return connect(url, additional_headers=headers, open_timeout=DEADLINE_S, proxy=None)
 
