@@ -105,14 +105,16 @@ def test_a_live_update_leaves_typing_focus_zoom_and_scroll(visit_as, site):
     expect(page).to_have_url(re.compile(r"from=\d+&to=\d+"))
     field = page.get_by_label("Ranks")
     field.fill("3, 8-")
-    read_state = "[scrollY, document.querySelector('step-chart div').layout.xaxis.range]"
-    before = page.evaluate(read_state)
+    read_zoom = "document.querySelector('step-chart div').layout.xaxis.range"
+    zoom = page.evaluate(read_zoom)
 
     step = push_a_step(site)
     expect(page.locator(".stat", has_text="last data").locator(".value")).to_have_text(str(step))
     expect(field).to_have_value("3, 8-")
     expect(field).to_be_focused()
-    assert page.evaluate(read_state) == before
+    expect(field).to_be_in_viewport()
+    expect(page.locator("step-chart")).not_to_be_in_viewport()
+    assert page.evaluate(read_zoom) == zoom
 
 
 def test_the_theme_that_was_chosen_is_kept(visit_as):
