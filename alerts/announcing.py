@@ -128,7 +128,9 @@ def _routed(message: Message) -> list[Channel]:
 def _is_silenced(job_id: int, incidents: list[IncidentRow], now: datetime) -> bool:
     """A proposal is silenced with its job, or when all of its incidents are."""
     active = Silence.objects.filter(Q(job=None) | Q(job=job_id), ends_at__gt=now)
-    silences: list[tuple[int | None, str | None]] = list(active.values_list("incident", "node__name"))
+    silences: list[tuple[int | None, str | None]] = list(
+        active.values_list("incident", "node__name")
+    )
 
     def covers(row: IncidentRow) -> bool:
         nodes = {node for incident, node in silences if incident in (None, row.pk)}

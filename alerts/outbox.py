@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 import msgspec
 from django.db import transaction
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, F, OuterRef, QuerySet
 
 from alerts.core.message import Message
 from alerts.core.notifiers import NOTIFIERS
@@ -14,6 +14,8 @@ from alerts.models import Channel, Delivery
 from cluster import changes
 
 MAX_BACKOFF_S = 300.0
+# A failure also holds the channel's other messages, but one bad message must not do so for long.
+MAX_HOLD_S = 10.0
 GIVE_UP_AFTER = timedelta(hours=24)
 REPEAT_RESOLUTION_FOR = timedelta(minutes=5)
 # Jobs that share a rack notice its loss up to a heartbeat apart.
@@ -39,8 +41,10 @@ def due(now: datetime) -> QuerySet[Delivery]:
 
 
 def next_batch(channel: Channel, now: datetime) -> list[Delivery]:
-    """The longest overdue delivery, and those that go out in one message with it."""
-    first = due(now).filter(channel=channel).order_by("due_at", "pk").first()
+    """The oldest delivery that is due, repeats last, and those that share a message with it."""
+    first = (
+        due(now).filter(channel=channel).order_by(F("sent_at").asc(nulls_first=True), "pk").first()
+    )
     if first is None or not _groups(channel, first.message):
         return [first] if first else []
     alike = _unblocked().filter(channel=channel, event=first.event, body__data__kind="lost_node")
@@ -78,10 +82,13 @@ def note_try(delivery: Delivery, outcome: Outcome, now: datetime) -> None:
     elif delivery.state == Delivery.State.SENT:
         pass  # only a repeat failed, and another follows
     elif outcome.result == "retry" and now - delivery.created_at < GIVE_UP_AFTER:
-        backoff_s = min(2.0 ** min(delivery.attempts - 1, 16), MAX_BACKOFF_S)
-        delivery.due_at = now + timedelta(seconds=backoff_s)
+        delivery.due_at = now + timedelta(seconds=_backoff_s(delivery))
     else:
         delivery.state = Delivery.State.FAILED
+
+
+def _backoff_s(delivery: Delivery) -> float:
+    return min(2.0 ** min(delivery.attempts - 1, 16), MAX_BACKOFF_S)
 
 
 @transaction.atomic
@@ -95,7 +102,8 @@ def settle(channel: Channel, batch: list[Delivery], outcome: Outcome, now: datet
     fields = ["state", "attempts", "status", "error", "due_at", "sent_at"]
     Delivery.objects.bulk_update(batch, fields)
     stored = Channel.objects.filter(pk=channel.pk)
-    stored.update(free_at=now + timedelta(seconds=max(notifier.interval_s, outcome.wait_s)))
+    hold_s = min(_backoff_s(batch[0]), MAX_HOLD_S) if outcome.result == "retry" else 0.0
+    stored.update(free_at=now + timedelta(seconds=max(notifier.interval_s, outcome.wait_s, hold_s)))
     if outcome.result == "gone":
         stored.update(enabled=False, disabled_reason=batch[0].error)
     changes.announce(None)

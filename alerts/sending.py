@@ -31,6 +31,8 @@ def send_due(now: datetime) -> None:
             sender.renew(now)
         else:
             del _senders[channel_id]
+    if not Delivery.objects.filter(due_at__lte=now).exists():
+        return
     waiting = Channel.objects.filter(pk__in=outbox.due(now).values("channel"))
     for channel in waiting.filter(enabled=True, free_at__lte=now).exclude(pk__in=list(_senders)):
         sender = _Sender(channel)
@@ -87,6 +89,8 @@ def try_once(channel: Channel, delivery: Delivery, message: Message) -> Outcome:
         outcome = Outcome("rejected", str(error))
     except transport.Unreachable as error:
         outcome = Outcome("retry", str(error))
+    except Exception as error:  # so that it backs off and shows in the log like any other failure
+        outcome = Outcome("retry", f"Sending failed: {error!r}")
     return replace(outcome, error=_redact(outcome.error, channel))
 
 

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from alerts import announcing, sending
 from alerts.models import Delivery, Silence
+from alerts.outbox import GIVE_UP_AFTER
 
 LOG_KEPT_FOR = timedelta(days=90)
 
@@ -14,6 +15,10 @@ def advance(now: datetime) -> None:
 
 
 def prune(now: datetime) -> None:
-    """Drop the old part of the delivery log, and silences that ended long ago."""
+    """Give up on what a switched-off channel holds, and drop old log entries and silences."""
+    stale = Delivery.objects.filter(created_at__lt=now - GIVE_UP_AFTER, channel__enabled=False)
+    stale.filter(state=Delivery.State.PENDING).update(
+        state=Delivery.State.FAILED, due_at=None, error="The channel was switched off."
+    )
     Delivery.objects.filter(created_at__lt=now - LOG_KEPT_FOR, due_at=None).delete()
     Silence.objects.filter(ends_at__lt=now - LOG_KEPT_FOR).delete()

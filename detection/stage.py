@@ -69,7 +69,7 @@ def _advance(
     _show_trouble(job, health, watcher.trouble)
     if rows or judged or watcher.trouble:
         _tend(job, health, watcher, tracker.judge.arrivals.pending, now)
-    running = watcher.scene and any(view.running for view in watcher.scene.heard)
+    running = watcher.scene and watcher.scene.running
     if not (behind or running) and now - (job.last_record_at or job.created_at) > UNLOAD_AFTER:
         forget(job.pk)
     return behind

@@ -29,6 +29,7 @@ class Stoppage(Struct, kw_only=True):
     places: dict[int, str]  # each culprit's node
     since_s: float
     step: int | None
+    devices: int  # that stand idle, as far as heartbeats show
     summary: str
     reasons: list[str]
     confirmed: bool = True
@@ -44,16 +45,15 @@ class Ending(Struct):
 def diagnose(scene: Scene, deadlines: Deadlines) -> Stoppage | None:
     # If the job steps on, only a silent node's agent is lost. It is suspect again if the job stops.
     overdue = scene.halted_s > deadlines.deadline_s(scene)
-    working = any(view.running for view in scene.heard)
     silent = [
         view
         for view in scene.unheard
-        if (overdue and working) or not scene.steps_on(view.heard_s, view.step)
+        if (overdue and scene.running) or not scene.steps_on(view.heard_s, view.step)
     ]
     deaths = _deaths(scene)
     if deaths and not scene.survives:
         silent = [view for view in silent if view.heard_s < deaths[0].at_s]
-    if silent and (working or deaths or not scene.present):
+    if silent and (scene.running or deaths or not scene.present):
         return _lost(scene, silent, deaths)
     if deaths:
         return _dead(scene, deaths)
@@ -124,6 +124,7 @@ def _dead(scene: Scene, deaths: list[_Death]) -> Stoppage:
     return Stoppage(
         kind="dead_rank",
         places=places,
+        devices=scene.devices,
         since_s=first.at_s,
         step=first.step,
         summary=f"{_where(places)} died.",
@@ -150,6 +151,7 @@ def _lost(scene: Scene, silent: list[NodeView], deaths: list[_Death]) -> Stoppag
     return Stoppage(
         kind="lost_node" if gone else "dead_rank",
         places=places,
+        devices=scene.devices,
         since_s=since_s,
         step=step,
         summary=summary,
@@ -190,6 +192,7 @@ def _hang(scene: Scene, deadlines: Deadlines) -> Stoppage:
     return Stoppage(
         kind="hang",
         places=places,
+        devices=scene.devices,
         since_s=scene.progressed_s or scene.now_s - scene.halted_s,
         step=scene.step,
         summary=summary,

@@ -1,6 +1,6 @@
 """A job as its heartbeats show it. Times are the server's, so a node's clock does not matter."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import or_
@@ -12,12 +12,14 @@ RECONNECT_S = 30.0  # that agents get after an outage of the server
 _WAITING: tuple[Phase, ...] = ("standby", "switching")
 
 
-def bitmap(ranks: Iterable[int]) -> int:
-    return union(1 << rank for rank in ranks)
+def bitmap(ranks: Set[int]) -> int:
+    # A node's ranks are neighbours, so this keeps the sum small until the last shift.
+    lowest = min(ranks, default=0)
+    return sum(1 << (rank - lowest) for rank in ranks) << lowest
 
 
 def union(bitmaps: Iterable[int]) -> int:
-    return reduce(or_, bitmaps, 0)
+    return reduce(or_, filter(None, bitmaps), 0)
 
 
 @dataclass(slots=True)
@@ -56,9 +58,9 @@ def observe(name: str, beat: JobBeat, heard_s: float, earlier: NodeView | None) 
         node_heard_s=heard_s,
         running=running,
         dead=[status for status in beat.ranks if status.state == "dead"],
-        present=bitmap(s.rank for s in beat.ranks if s.state in ("alive", "finished")),
-        working=bitmap(status.rank for status in working),
-        idle=bitmap(s.rank for s in beat.ranks if s.state == "dead" or s.phase == "standby"),
+        present=bitmap({s.rank for s in beat.ranks if s.state in ("alive", "finished")}),
+        working=bitmap({status.rank for status in working}),
+        idle=bitmap({s.rank for s in beat.ranks if s.state == "dead" or s.phase == "standby"}),
         phases=frozenset(status.phase for status in working),
         step=step,
         stalled_s=min((s.stalled_s for s in working if s.phase not in _WAITING), default=None),
@@ -69,7 +71,8 @@ def observe(name: str, beat: JobBeat, heard_s: float, earlier: NodeView | None) 
 
 @dataclass(frozen=True)
 class Scene:
-    views: list[NodeView]  # of the present attempt
+    attempt: int
+    views: list[NodeView]  # of that attempt
     now_s: float
     listening_since_s: float
     step_s: float | None  # recent; None until a step of this attempt is judged
@@ -101,6 +104,14 @@ class Scene:
     @cached_property
     def present(self) -> int:
         return union(view.present for view in self.heard)
+
+    @cached_property
+    def running(self) -> bool:
+        return any(view.running for view in self.heard)
+
+    @cached_property
+    def devices(self) -> int:
+        return sum(len(view.running) + len(view.dead) for view in self.views)
 
     def is_missing(self, rank: int) -> bool:
         return rank not in self.written_off and not self.present >> rank & 1

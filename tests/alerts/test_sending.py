@@ -41,6 +41,15 @@ def test_failures_back_off_and_keep_the_order(receiver, turn):
     assert len({request.headers["webhook-id"] for request in mock.requests}) == 2
 
 
+def test_a_message_that_always_fails_does_not_block_its_channel(receiver, turn):
+    mock = receiver(*[(500, "", {})] * 5)
+    services.add_channel("webhook", mock.url, "ann")
+    first, second = stored_incident(key="a"), stored_incident(key="b")
+    for after_s in (0, 1, 2, 4, 8, outbox.MAX_HOLD_S):
+        turn(after_s)
+    assert [request.json["data"]["id"] for request in mock.requests] == [first.pk] * 5 + [second.pk]
+
+
 def test_retry_after_holds_the_whole_channel_and_messages_are_paced(receiver, turn):
     mock = receiver((429, "", {"Retry-After": 30}))
     services.add_channel("slack", mock.url, "ann")
@@ -127,9 +136,12 @@ def test_alertmanager_is_reminded_until_the_resolution_is_old(receiver, turn):
 
 def test_old_entries_leave_the_log(receiver, turn):
     services.add_channel("slack", receiver().url, "ann")
-    stored_incident()
+    row = stored_incident()
     turn()
-    stage.prune(timezone.now())
-    assert Delivery.objects.exists()
+    Channel.objects.update(enabled=False)
+    incidents.close(row, timezone.now(), "Over.")
+    turn(1)
+    stage.prune(timezone.now() + outbox.GIVE_UP_AFTER)
+    assert list(Delivery.objects.order_by("pk").values_list("state")) == [("sent",), ("failed",)]
     stage.prune(timezone.now() + stage.LOG_KEPT_FOR * 2)
     assert not Delivery.objects.exists()

@@ -7,8 +7,10 @@ import pytest
 from cluster import commands
 from detection import heartbeats, services, stage
 from detection.devices import conditions, nodes_by_rank
-from resihp_agent.protocol.commands import Restart
+from resihp_agent.protocol.commands import Restart, Withdraw
 from tests.support.incidents import steps
+
+RESTART = Restart(id=0, job="llama", attempt=0, generation=1, tp=1, pp=1, dp=4)
 
 
 class Cluster:
@@ -191,11 +193,18 @@ def test_silence_on_purpose_is_no_fault(bench, cluster, how):
     elif how == "ended":
         bench.push([{"type": "end", "job": "llama"}])
     else:
-        restart = Restart(id=0, job="llama", attempt=0, generation=1, tp=1, pp=1, dp=4)
-        commands.send(bench.job, restart, bench.now, lifetime_s=600)
+        commands.send(bench.job, RESTART, bench.now, lifetime_s=600)
         cluster.kill(0)
     bench.turn(300)
     assert cluster.incidents == []
+
+
+def test_a_restart_that_was_withdrawn_excuses_no_death(bench, cluster):
+    sent = commands.send(bench.job, RESTART, bench.now, lifetime_s=600)
+    withdraw = Withdraw(id=0, job="llama", attempt=0, generation=1, target=sent.pk)
+    commands.send(bench.job, withdraw, bench.now, lifetime_s=600)
+    cluster.kill(0)
+    assert [kind for kind, *_ in cluster.incidents] == ["dead_rank"]
 
 
 def test_a_hang_names_the_rank_that_the_others_wait_for_and_can_recur(bench, cluster):
