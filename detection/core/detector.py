@@ -16,6 +16,7 @@ from detection.core.groups import Assessment
 from detection.core.job_pace import JobPace, Moment
 from detection.core.pace import SETTLING_SAMPLES, Pace
 from detection.core.ranks import RankJudge
+from detection.core.sample import SHORTEST_S
 from detection.core.verdicts import Finding, JobSlowdown, JobState, Profile, Sensitivity, Verdict
 from resihp_agent.plan import Plan
 from resihp_agent.protocol.description import JobRecord
@@ -120,7 +121,7 @@ class Detector:
     def judge_timing(self, timing: Timing) -> Verdict:
         """What `judge` does with such a step, without the cost of a table."""
         now, pause = self._begin(timing, 1)
-        work = timing.tokens if timing.tokens > 0 else 1.0
+        work = timing.tokens if timing.tokens > 1 else 1.0
         verdict, _ = self._conclude(now, pause, None if pause else Assessment(work, work), work)
         verdict.tokens = timing.tokens if timing.tokens > 0 else None
         return verdict
@@ -186,7 +187,8 @@ class Detector:
         state.paused_samples = state.paused_samples + 1 if marked else 0
         stride = min(max(timing.step - last.step, 1), MAX_STRIDE)
         stride = stride if timing.attempt == last.attempt else 1
-        now = Moment(timing.step, timing.step_s, stride, state.job.world_size or reporting)
+        gpus = state.job.world_size or reporting
+        now = Moment(timing.step, max(timing.step_s, SHORTEST_S), stride, gpus)
         if not marked:
             return now, None
         if state.paused_samples > MAX_PAUSED_SAMPLES:

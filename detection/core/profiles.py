@@ -3,11 +3,12 @@
 import math
 
 import numpy as np
+from msgspec import structs
 
 from cluster.core.step_table import StepTable
-from cluster.core.timeline import Floats, Timeline, build_graph, run_graph
+from cluster.core.timeline import Floats, Ints, Timeline, build_graph
 from detection.core import stats
-from detection.core.layout import Roster, inferred_layout, plan_on, planned_layout
+from detection.core.layout import Layout, Roster, inferred_layout, plan_on, planned_layout
 from detection.core.pace import Pace
 from detection.core.phrases import name_some
 from detection.core.predictor import DEFAULT_KIND_SHARES
@@ -19,6 +20,7 @@ from resihp_agent.plan import Plan
 from resihp_agent.protocol.description import JobRecord
 
 SILENT_SAMPLES = 5
+MAX_EXPLAINED_GROUPS = 64
 BLUNT = math.log(1.25)  # a job whose noise would hide this much has insufficient evidence
 
 
@@ -119,15 +121,25 @@ def timeline_of(
     sample = sampler.read(table, 0.0)
     if not sample.has_times:
         return None
-    if plan is None:
+    # Without a plan the replicas are independent, so a large job's slowest one tells the story.
+    if plan is None and len(layout) > MAX_EXPLAINED_GROUPS:
+        routing = sampler.routing(sample.shares)
+    else:
         members = [layout.members(group) for group in range(len(layout))]
-        plan = plan_on(job, layout.stages, sample.shares.tolist(), members)
-    routing = graph_routing(layout.graph or build_graph(plan), layout.layers)
+        plan = plan or plan_on(job, layout.stages, sample.shares.tolist(), members)
+        routing = graph_routing(layout.graph or build_graph(plan), layout.layers)
     cohort = layout.cohort[routing.group]
     usual_s = np.nan_to_num(stats.means(sample.time_s, cohort, 0))[cohort]
     cell_s = np.where(np.isnan(sample.time_s), usual_s, sample.time_s)
     kind_shares = stats.divide(sample.kind_s, sample.kind_s.sum(axis=1, keepdims=True))
-    lane = routing.lanes[0]
-    shares = lane.shares(np.where(np.isnan(kind_shares), DEFAULT_KIND_SHARES, kind_shares))
+    kind_shares = np.where(np.isnan(kind_shares), DEFAULT_KIND_SHARES, kind_shares)
     transfer_s = stats.median(sample.link_s, default=0.0)
-    return plan, run_graph(lane.graph, (cell_s[lane.cells] * shares)[:, 0], transfer_s)
+    lane, slowest, timeline = routing.slowest_pipeline(cell_s, kind_shares, transfer_s)
+    return plan or _replica_plan(layout, sample.shares, lane.groups[:, slowest]), timeline
+
+
+def _replica_plan(layout: Layout, shares: Ints, groups: Ints) -> Plan:
+    replica = int(layout.replica[groups[0]])
+    members = [layout.members(group) for group in np.unique(groups).tolist()]
+    alone = plan_on(layout.job, layout.stages, [int(shares[replica])], members)
+    return Plan(tuple(structs.replace(group, replica=replica) for group in alone.groups))

@@ -78,12 +78,19 @@ class Routing:
                 return run_graph(lane.graph, duration_s, delay_s * crosses[:, pipeline]).makespan_s
         return 0.0
 
-    def critical_path(self, cell_s: Floats, kind_shares: Floats) -> tuple[Ints, Floats]:
-        """The cells on the critical path, and how much of each lies on it."""
-        runs = [(lane, lane.run(cell_s[:, None], kind_shares, 0.0)) for lane in self.lanes]
+    def slowest_pipeline(
+        self, cell_s: Floats, kind_shares: Floats, transfer_s: float
+    ) -> tuple[Lane, int, Timeline]:
+        """The pipeline that finishes last: its lane, its place there, and its timeline."""
+        runs = [(lane, lane.run(cell_s[:, None], kind_shares, transfer_s)) for lane in self.lanes]
         lane, run = max(runs, key=lambda pair: pair[1].makespan_s)
         slowest = int(run.finish_s.max(axis=(0, 2)).argmax())
         alone = Timeline(lane.graph, run.start_s[:, slowest, 0], run.finish_s[:, slowest, 0])
+        return lane, slowest, alone
+
+    def critical_path(self, cell_s: Floats, kind_shares: Floats) -> tuple[Ints, Floats]:
+        """The cells on the critical path, and how much of each lies on it."""
+        lane, slowest, alone = self.slowest_pipeline(cell_s, kind_shares, 0.0)
         path = alone.critical_path()
         return lane.cells[path, slowest], lane.shares(kind_shares)[path, slowest]
 

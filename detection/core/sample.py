@@ -11,6 +11,7 @@ from detection.core import stats
 from detection.core.layout import Layout
 from detection.core.routing import BATCH_BITS, Routing, route
 
+SHORTEST_S = 1e-7  # a timer that reads less is not measuring
 _TIMES = ("forward_s", "backward_s", "weight_s")
 
 
@@ -87,7 +88,7 @@ class Sampler(Struct, dict=True):
             step=table.step,
             step_s=step_s,
             shares=shares,
-            time_s=np.where(time_s > 0, time_s, np.nan),
+            time_s=np.where(time_s > SHORTEST_S, time_s, np.nan),
             work=self._work(table, routing, described),
             kind_s=np.stack([stats.sums(kind, timed.group, size) for kind in kind_s.T], axis=1),
             wait_s=stats.maxima(table.by_rank["data_wait_s"][working], groups[working], size),
@@ -127,8 +128,8 @@ class Sampler(Struct, dict=True):
         known = np.fmax(*given) > 0
         tokens, squares = (column[known] for column in given)
         # Either may be missing. Its stand-in keeps the ratio of the two constant.
-        tokens = np.where(tokens > 0, tokens, 1.0)
-        pairs = np.stack([tokens, np.where(squares > 0, squares, tokens)], axis=1)
+        tokens = np.fmax(tokens, 1.0)
+        pairs = np.stack([tokens, np.fmax(squares, tokens)], axis=1)
         by_batch = np.full((int(routing.batch.max(initial=0)) + 1, 2), np.nan)
         by_batch[routing.batch[cells[known]]] = pairs
         work = by_batch[routing.batch]

@@ -1,0 +1,1 @@
+"""The detector against its targets and its rivals. Run `python -m benchmarks.detection`."""
