@@ -6,6 +6,7 @@ server. The ranks only sleep, in lockstep, so the job stalls when either is gone
 
 import argparse
 import asyncio
+import json
 import os
 import random
 import signal
@@ -24,6 +25,7 @@ STEP_S = 0.5
 POLL_S = 0.05
 GIVE_UP_S = 30.0
 LOST_AGENT_WATCH_S = 20.0
+BACKLOG_STEPS = 10_000
 TARGETS_S = {"dead_rank": 2.0, "lost_node": 10.0}
 RANK = f"""
 import sys, time
@@ -139,9 +141,32 @@ async def lose_only_the_agent(service: Service, number: int) -> int:
         return len(await incidents_of(service, job))
 
 
+async def backlog_s(service: Service) -> float:
+    """From the answer to one push of a long one-rank trace until all of it is judged."""
+    noise = random.Random(0)
+    records = (
+        {"type": "step", "job": "backlog", "step": step, "rank": 0, "step_s": noise.gauss(1, 0.01)}
+        for step in range(BACKLOG_STEPS)
+    )
+    headers = {"Authorization": f"Bearer {service.token}", "Content-Type": "application/x-ndjson"}
+    pushed = await service.client.post(
+        f"{service.url}/api/v1/records/",
+        content="\n".join(map(json.dumps, records)),
+        headers=headers,
+    )
+    pushed.raise_for_status()
+    began_s = time.monotonic()
+    (job,) = await service.results("jobs")
+    health = f"{service.url}/api/v1/jobs/{job['id']}/health/"
+    while (await service.client.get(health)).json()["samples"] < BACKLOG_STEPS:
+        await asyncio.sleep(STEP_S / 2)
+    return time.monotonic() - began_s
+
+
 async def measure(rounds: int, at_once: int) -> bool:
     met = True
     async with running_service() as service:
+        print(f"{BACKLOG_STEPS:,} pushed steps judged in {await backlog_s(service):.1f} s")
         for kind, target_s in TARGETS_S.items():
             delays: list[Delays] = []
             for first in range(0, rounds * at_once, at_once):

@@ -6,14 +6,15 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from django.db.models import Q, QuerySet
+from django.db import transaction
+from django.db.models import F, Q, QuerySet
 
 from cluster import changes
 from cluster.models import Job, Node
 from detection.core.phrases import name_some
 from detection.core.validation import suspects, with_validation
 from detection.core.verdicts import Incident, Profile
-from detection.models import IncidentRow
+from detection.models import IncidentRow, JobHealth
 
 
 def to_json(value: object) -> Any:
@@ -21,14 +22,17 @@ def to_json(value: object) -> Any:
     return json.loads(json.dumps(msgspec.to_builtins(value)), parse_constant=lambda _: 0.0)
 
 
+@transaction.atomic
 def store(job: Job, incident: Incident, now: datetime, **columns: Any) -> IncidentRow:
-    """Create the incident's row, or bring it up to date."""
+    """Create the incident's row, or bring it up to date. A job's loss is that of its incidents."""
     row = job.incidents.filter(key=incident.key).first()
     known_nodes = row.body["nodes"] if row else []
     if row:
         incident = with_validation(incident, row.validation)
     columns.update(kind=incident.kind, body=to_json(incident))
     columns["lost_gpu_hours"] = columns["body"]["lost_gpu_hours"]
+    if added := columns["lost_gpu_hours"] - (row.lost_gpu_hours if row else 0.0):
+        JobHealth.objects.filter(job=job).update(lost_gpu_hours=F("lost_gpu_hours") + added)
     if row:
         update(row, **columns)
     else:

@@ -13,7 +13,6 @@ from typing import Any, cast
 
 import msgspec
 from django.db import DatabaseError, transaction
-from django.db.models import F
 
 from cluster import changes
 from cluster.models import Job, Step
@@ -143,7 +142,6 @@ class Judge:
             "observed_s": self._recent.observed_s,
             "throughput": self._recent.throughput,
             "launch_step_s": self._recent.launch_step_s,
-            "lost_gpu_hours": F("lost_gpu_hours") + sum(s.lost_gpu_hours for s in piece.summaries),
         }
         if profile:
             columns["profile_body"] = msgspec.msgpack.encode(profile)

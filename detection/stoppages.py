@@ -3,17 +3,15 @@
 from datetime import datetime
 
 from django.db import transaction
-from django.db.models import F
 
 from cluster.models import Job
 from detection import incidents
 from detection.core.liveness import Ending, Stoppage
 from detection.core.scene import Scene
 from detection.core.verdicts import Evidence, Incident
-from detection.models import IncidentRow, JobHealth
+from detection.models import IncidentRow
 
 
-@transaction.atomic
 def store(
     job: Job,
     row: IncidentRow | None,
@@ -48,8 +46,6 @@ def store(
         step_share=float(stoppage.confirmed),
         lost_gpu_hours=lost,
     )
-    added = F("lost_gpu_hours") + (lost - lost_before)
-    JobHealth.objects.filter(job=job).update(lost_gpu_hours=added)
     body = incidents.to_json(stoppage)
     return incidents.store(job, incident, now, confirmed=stoppage.confirmed, stoppage_body=body)
 

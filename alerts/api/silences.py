@@ -1,3 +1,5 @@
+from typing import Any
+
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
@@ -12,6 +14,13 @@ from cluster.models import Job, Node
 from detection.models import IncidentRow
 
 
+class _ByName(serializers.SlugRelatedField[Any]):
+    def to_internal_value(self, data: Any) -> Any:
+        """The stock field passes any value to the database, which fails on some."""
+        name = serializers.CharField(trim_whitespace=False).run_validation(data)
+        return super().to_internal_value(name)
+
+
 class SilenceSerializer(serializers.ModelSerializer[Silence]):
     job = serializers.CharField(source="job.name", allow_null=True)
     node = serializers.CharField(source="node.name", allow_null=True)
@@ -23,8 +32,8 @@ class SilenceSerializer(serializers.ModelSerializer[Silence]):
 
 class NewSilenceSerializer(serializers.Serializer[None]):
     duration_s = serializers.IntegerField(min_value=1, max_value=services.MAX_SILENCE_S)
-    job = serializers.SlugRelatedField("name", queryset=Job.objects.all(), required=False)
-    node = serializers.SlugRelatedField("name", queryset=Node.objects.all(), required=False)
+    job = _ByName("name", queryset=Job.objects.all(), required=False)
+    node = _ByName("name", queryset=Node.objects.all(), required=False)
     incident = serializers.PrimaryKeyRelatedField(
         queryset=IncidentRow.objects.all(), pk_field=serializers.IntegerField(), required=False
     )

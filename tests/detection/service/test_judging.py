@@ -54,6 +54,8 @@ def test_a_push_gives_the_incidents_of_analyze_whole_or_in_chunks(bench, chunk):
     ]
     assert list(conditions(bench.job)) == [2]
     assert (judged(bench), bench.job.health.state) == (70, "degraded")
+    lost_gpu_hours = sum(row.lost_gpu_hours for row in bench.rows)
+    assert bench.job.health.lost_gpu_hours == pytest.approx(lost_gpu_hours) != 0
 
 
 @pytest.mark.parametrize("name", ["slow-worker", "stage-imbalance"])
