@@ -98,7 +98,7 @@ def compare(folder: Path, pp: int, dp: int, turns: int, steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=8, help="that are timed, in each turn")
+    parser.add_argument("--steps", type=int, default=6, help="that are timed, in each turn")
     arguments = parser.parse_args()
     PROCESSES.set_forkserver_preload(["resihp_agent.runtime.rank", pipelining_peer.__name__])
     with tempfile.TemporaryDirectory() as name:

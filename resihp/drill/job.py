@@ -116,7 +116,7 @@ def _launch(
     command = [
         *(sys.executable, "-P", "-m", "resihp_agent.cli", "train", "--json", *options),
         *("--model", ".", "--data", "text.txt", "--socket", "agent.sock"),
-        *("--micro-batches", "12", "--sequence-length", "64"),
+        *("--micro-batches", "12", "--sequence-length", "128"),
     ]
     log_path, environment = workspace.folder / "job.log", scratch_environment() | secrets
     with (
