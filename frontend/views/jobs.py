@@ -90,7 +90,7 @@ def _devices(
 ) -> dict[str, Any]:
     health = job.health
     node_ids = dict(Node.objects.filter(presences__job=job).values_list("name", "pk"))
-    current = not job.ended_at and not status.is_stale(job, health)
+    current = not (job.ended_at or status.is_stale(job, health) or health.state == "not_measuring")
     drawn = device_map(profile, conditions, node_ids, set(health.unheard_nodes), current)
     troubles = defaultdict(list)
     for rank, condition in conditions.items():
