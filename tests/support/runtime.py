@@ -5,10 +5,13 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from itertools import count, pairwise
 
+import msgspec
 import numpy as np
 import pytest
 from msgspec import structs
@@ -142,7 +145,9 @@ def assert_matches_single_process(settings, stepped):
     for path in folder.checkpoint(steps).glob("*/*.safetensors"):
         saved |= load_file(path)
     differences = {n: float((saved[f"{n}/weight"] - w).abs().max()) for n, w in weights.items()}
-    assert max(differences.values()) < TOLERANCE, differences
+    worst = max(differences, key=differences.get)
+    print(f"after {steps} steps, {worst} differs most, by {differences[worst]:.1e}")
+    assert differences[worst] < TOLERANCE
 
 
 def pipelines(settings, *replicas):
@@ -212,7 +217,7 @@ class Job:
         self.generation = 0
 
     def seen(self, kind):
-        return [event for event in self.events if isinstance(event, kind)]
+        return of_kind(self.events, kind)
 
     def await_event(self, kind, action=lambda: None):
         before = len(self.seen(kind))
@@ -330,3 +335,41 @@ def running_job(settings, restarts=0, pace_file=None):
             )
             job.nodes.append(Node(settings, setup, job.announce))
         yield stack.enter_context(job.running())
+
+
+def options_for(settings):
+    return [
+        *("train", "--json", "--model", settings.model_dir, "--data", *settings.data),
+        *("--output", settings.output_dir, "--steps", settings.steps, "--micro-batches", 4),
+        *("--sequence-length", 29, "--learning-rate", 1e-3, "--warmup-steps", 3),
+        *("--socket", settings.output_dir / "no-daemon", "--threads", 1),
+    ]
+
+
+@contextmanager
+def launcher(seen, *options, prefix=()):
+    """In a process group of its own, so that the whole node can be signalled."""
+
+    def read():
+        for line in process.stdout:
+            print(line.decode(), end="")
+            seen.append(msgspec.json.decode(line, type=events.Event))
+
+    command = [*prefix, sys.executable, "-m", "resihp_agent.cli", *map(str, options)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
+        reader = threading.Thread(target=read)
+        reader.start()
+        try:
+            yield process
+        finally:
+            process.kill()
+            reader.join()
+
+
+def of_kind(seen, kind):
+    return [event for event in seen if isinstance(event, kind)]
+
+
+def await_steps(seen, count=2):
+    before = len(of_kind(seen, events.Stepped))
+    eventually(lambda: len(of_kind(seen, events.Stepped)) >= before + count, 180)

@@ -4,6 +4,7 @@ Groups are built directly, never through `init_process_group`, so that an epoch 
 half-way leaves no global state behind.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -28,7 +29,8 @@ def _breakable() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise Broken(str(error).partition("\n")[0]) from error
+        # Gloo puts its source path before the cause, and general advice after it.
+        raise Broken(re.sub(r"^\[/.*?\] |(\. |\n).*", "", str(error), flags=re.S)) from error
 
 
 def host_store(host: str) -> tuple[TCPStore, Address]:

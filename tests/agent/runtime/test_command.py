@@ -5,9 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
-import threading
-from contextlib import contextmanager
 from uuid import uuid4
 
 import msgspec
@@ -22,50 +19,17 @@ from tests.support.agent import eventually
 from tests.support.runtime import (
     QWEN,
     assert_matches_single_process,
+    await_steps,
+    launcher,
     load_model,
     make_settings,
+    of_kind,
+    options_for,
     running_job,
     train_alone,
 )
 from tests.support.services import require
-
-
-def options_for(settings):
-    return [
-        *("train", "--json", "--model", settings.model_dir, "--data", *settings.data),
-        *("--output", settings.output_dir, "--steps", settings.steps, "--micro-batches", 4),
-        *("--sequence-length", 29, "--learning-rate", 1e-3, "--warmup-steps", 3),
-        *("--socket", settings.output_dir / "no-daemon", "--threads", 1),
-    ]
-
-
-@contextmanager
-def launcher(seen, *options, prefix=()):
-    """In a process group of its own, so that the whole node can be signalled."""
-
-    def read():
-        for line in process.stdout:
-            print(line.decode(), end="")
-            seen.append(msgspec.json.decode(line, type=events.Event))
-
-    command = [*prefix, sys.executable, "-m", "resihp_agent.cli", *map(str, options)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
-        reader = threading.Thread(target=read)
-        reader.start()
-        try:
-            yield process
-        finally:
-            process.kill()
-            reader.join()
-
-
-def of_kind(seen, kind):
-    return [event for event in seen if isinstance(event, kind)]
-
-
-def await_steps(seen):
-    before = len(of_kind(seen, events.Stepped))
-    eventually(lambda: len(of_kind(seen, events.Stepped)) >= before + 2, 180)
+from tests.support.slurm import running_slurm
 
 
 def test_sigterm_saves_and_a_relaunch_in_another_layout_resumes_and_exports(pretrained):
@@ -185,6 +149,19 @@ def test_across_namespaces_the_job_outlives_its_first_node_and_takes_it_back(
 def test_mistakes_are_named_before_anything_starts(tmp_path, capsys, options, complaint):
     assert main([str(word) for word in options_for(make_settings(tmp_path)) + options]) == 2
     assert complaint in capsys.readouterr().err
+
+
+@pytest.mark.soak
+def test_under_a_real_srun_two_launchers_make_one_job(pretrained, monkeypatch):
+    settings, seen = pretrained(node_count=2, steps=3), []
+    hosts = ",".join(map(str, settings.nodes))  # these nodes share a machine, so not a port
+    srun = ("srun", "--nodes=2", "--ntasks-per-node=1", "--no-kill", "--kill-on-bad-exit=0")
+    with (
+        running_slurm(monkeypatch),
+        launcher(seen, *options_for(settings), "--hosts", hosts, "--pp", 2, prefix=srun) as job,
+    ):
+        assert job.wait(300) == 0
+    assert_matches_single_process(settings, of_kind(seen, events.Stepped))
 
 
 def test_under_srun_the_nodes_come_from_slurm(tmp_path, monkeypatch):

@@ -1,9 +1,19 @@
 """Whatever plans a job runs under, it trains the model that one process would."""
 
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
 
 from resihp_agent.runtime import events
+from tests.support.agent import eventually
 from tests.support.runtime import LLAMA, QWEN, pipelines, random_plan, running_job
+
+
+def thread_names(pid):
+    for path in Path(f"/proc/{pid}/task").glob("*/comm"):
+        with suppress(OSError):  # the thread has just ended
+            yield path.read_text()
 
 
 @pytest.mark.parametrize(
@@ -22,6 +32,9 @@ def test_random_plans(pretrained, config, seeds):
         for seed in seeds:
             job.apply(random_plan(seed, range(7)))
             assert job.train(1).generation == job.generation
+        job.apply(pipelines(settings, [(0,)]))
+        # A standby has let go of every group that it was ever in.
+        eventually(lambda: not any("gloo" in name for name in thread_names(job.pids[1])))
         job.stop_and_compare()
     job.assert_each_step_trained_once(abandoned=0)
     assert {event.origin for event in job.seen(events.Switching)[1:]} == {"peers"}
