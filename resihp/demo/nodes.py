@@ -4,6 +4,7 @@ It runs in a process of its own, and stops when its standard input closes.
 """
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -128,6 +129,7 @@ async def run_cluster(server: str, token: str, attempt: int, folder: Path) -> No
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then stops this
+    logging.disable(logging.WARNING)  # or every daemon would report the server's shutdown
     with tempfile.TemporaryDirectory(prefix="resihp-") as scratch:
         settings = os.environ["RESIHP_SERVER"], os.environ["RESIHP_TOKEN"]
         asyncio.run(run_cluster(*settings, int(os.environ["RESIHP_ATTEMPT"]), Path(scratch)))

@@ -6,6 +6,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from cluster.access import actor_of
+from cluster.api.formats import validated
 from cluster.models import Job
 from resihp_agent.protocol.limits import MAX_RANKS
 from scheduling import services
@@ -57,10 +58,9 @@ class PolicyView(APIView):
 
     @extend_schema(request=PolicySerializer, responses=PolicySerializer)
     def patch(self, request: Request, pk: int) -> Response:
-        body = PolicySerializer(data=request.data, partial=True)
-        body.is_valid(raise_exception=True)
+        body = validated(PolicySerializer, request.data, partial=True)
         job = get_object_or_404(Job, pk=pk)
-        policy = services.set_policy(job, actor_of(request), **body.validated_data)
+        policy = services.set_policy(job, actor_of(request), **body)
         return Response(PolicySerializer(policy).data)
 
 
@@ -71,10 +71,9 @@ class WhatIfView(APIView):
         description="Ask for a plan without some devices. Poll the request until it is answered.",
     )
     def post(self, request: Request, pk: int) -> Response:
-        body = WhatIfSerializer(data=request.data)
-        body.is_valid(raise_exception=True)
+        devices = validated(WhatIfSerializer, request.data)["devices"]
         job = get_object_or_404(Job, pk=pk)
-        asked = services.ask_what_if(job, body.validated_data["devices"], actor_of(request))
+        asked = services.ask_what_if(job, devices, actor_of(request))
         return Response(PlanRequestSerializer(asked).data, 202)
 
 

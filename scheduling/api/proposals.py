@@ -7,6 +7,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from cluster.access import actor_of
+from cluster.api.formats import validated
 from resihp_agent.protocol.limits import MAX_DETAIL_CHARS
 from scheduling import services
 from scheduling.models import Proposal
@@ -73,10 +74,9 @@ class ProposalViewSet(viewsets.ReadOnlyModelViewSet[Proposal]):
     serializer_class = ProposalSerializer
 
     def get_queryset(self) -> QuerySet[Proposal]:
-        query = ProposalFilterSerializer(data=self.request.query_params)
-        query.is_valid(raise_exception=True)
+        query = validated(ProposalFilterSerializer, self.request.query_params)
         lookups = {"job": "job__name", "state": "state"}
-        wanted = {lookups[name]: value for name, value in query.validated_data.items()}
+        wanted = {lookups[name]: value for name, value in query.items()}
         proposals = slim(Proposal.objects.filter(**wanted)).order_by("-pk")
         return proposals.select_related("job").prefetch_related("incidents")
 
@@ -88,9 +88,7 @@ class ProposalViewSet(viewsets.ReadOnlyModelViewSet[Proposal]):
     @extend_schema(request=RejectionSerializer, description="409 if it is already decided.")
     @action(detail=True, methods=["post"])
     def reject(self, request: Request, pk: str) -> Response:
-        body = RejectionSerializer(data=request.data)
-        body.is_valid(raise_exception=True)
-        reason = body.validated_data["reason"]
+        reason = validated(RejectionSerializer, request.data)["reason"]
         return _show(services.reject(self.get_object().pk, actor_of(request), reason))
 
     @extend_schema(request=None, description="Answers with the new, approved proposal.")

@@ -48,13 +48,18 @@ class Preview(Struct, kw_only=True):
 def preview(
     plan: Plan, speeds: Sequence[float], timeline: Timeline | None, of_interest: Collection[int]
 ) -> Preview:
-    """Replicas that hold a device of interest are the last to be cut."""
+    """Replicas that hold a device of interest, or the critical path, are the last to be cut."""
     groups = [_describe(group, speeds) for group in plan.groups]
     troubled = {g.replica for g in groups if any(device in of_interest for device in g.devices)}
-    ranked = sorted(
-        range(len(groups)),
-        key=lambda i: (groups[i].replica not in troubled, groups[i].replica, groups[i].stage),
-    )
+    path = timeline.graph.group[timeline.critical_path()].tolist() if timeline else []
+    critical = {groups[index].replica for index in path}
+
+    def rank(index: int) -> tuple[bool, bool, int, int]:
+        group = groups[index]
+        plain = (group.replica not in troubled, group.replica not in critical)
+        return (*plain, group.replica, group.stage)
+
+    ranked = sorted(range(len(groups)), key=rank)
     used = set(plan.devices)
     idle = [device for device, speed in enumerate(speeds) if speed > 0 and device not in used]
     return Preview(

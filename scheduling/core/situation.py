@@ -92,7 +92,13 @@ def _declared_plan(job: JobRecord) -> Plan | None:
 
 
 def _reported_plan(job: JobRecord, profile: Profile | None) -> Plan:
-    plan = current_plan(job, profile) if profile and profile.groups else _declared_plan(job)
+    if profile and profile.groups:
+        if not any(group.micro_batches for group in profile.groups):
+            share = max(1, (job.micro_batches or 0) // (job.dp or 1))
+            groups = [replace(group, micro_batches=share) for group in profile.groups]
+            profile = replace(profile, groups=groups)
+        return current_plan(job, profile)
+    plan = _declared_plan(job)
     if plan is None:
         raise Infeasible("the job has reported neither its layout nor enough steps to show it")
     return plan

@@ -58,8 +58,22 @@ def reshaped(case: Case) -> Iterator[Candidate]:
         yield _in_place(case, "reshape", "Adapt by the ResiHP paper's method", plan)
         return
     plan = best_plan(case.usable, current=case.running)
-    title = "Regroup devices and move layers"
-    yield _in_place(case, "reshape", title, plan, _reordering_gain(case, plan))
+    yield _in_place(case, "reshape", _title(case, plan), plan, _reordering_gain(case, plan))
+
+
+def _title(case: Case, plan: Plan) -> str:
+    """Names the largest thing that changes."""
+    before, after = set(case.running.devices), set(plan.devices)
+    if dropped := {device for device in before - after if case.usable.speeds[device] < 1}:
+        return f"Regroup without {'ranks' if len(dropped) > 1 else 'rank'} {number_ranges(dropped)}"
+    if added := after - before:
+        return f"Regroup with {'ranks' if len(added) > 1 else 'rank'} {number_ranges(added)}"
+    layers = {frozenset(group.devices): group.chunks for group in case.running.groups}
+    if any(frozenset(group.devices) not in layers for group in plan.groups):
+        return "Regroup the devices"
+    if any(layers[frozenset(group.devices)] != group.chunks for group in plan.groups):
+        return "Move layers between stages"
+    return "Reroute and reorder micro-batches"
 
 
 def _reordering_gain(case: Case, plan: Plan) -> float:

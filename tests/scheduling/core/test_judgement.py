@@ -119,6 +119,13 @@ def test_a_job_without_micro_batch_times_is_priced_from_its_step_time():
     assert judgement.options[-1].step_s == pytest.approx(7.8)
 
 
+def test_a_job_that_reports_no_micro_batches_is_still_advised():
+    asked = situation("none", Faults({5: 0.0}), timed=False)
+    for group in asked.profile.groups:
+        group.micro_batches = 0
+    assert "spare node" in judge(asked).advice
+
+
 def test_a_slow_link_delays_its_two_ends():
     asked = situation("live", Faults(links=(SlowLink((0, 16), 11.0),)))
     asked.profile.transfer_s = 0.01
