@@ -71,7 +71,7 @@ class Drill:
     ) -> Fault:
         began = time.monotonic()
         patience_s = math.inf if self._manual else _PATIENCE_S
-        switched_at, switch = job.wait_for(Switched, patience_s, self._operate)
+        switched_at, switch = job.wait_for(Switched, patience_s, lambda: self._operate(kind, rank))
         self._say(f"The job took up plan {switch.generation} in {switch.pause_s:.2f} s.")
         during = _tokens_per_s(job.seen(Stepped, began))  # from the end of the step that was hit
         redone = job.seen(Stepped)[-1][1].step + 1 - switch.step
@@ -80,10 +80,7 @@ class Drill:
         after = self._throughput(job)
         proposal = self._proposal_for(switch.generation)
         self._plan = msgspec.convert(self._service.get(f"proposals/{proposal['id']}/plan/"), Plan)
-        incidents = [
-            i for i in self._service.get("incidents/", kind=kind)["results"] if rank in i["ranks"]
-        ]
-        if not incidents:
+        if not (incidents := self._incidents(kind, rank)):
             raise DrillFailed(f"the plan changed, but no {kind} incident names rank {rank}")
         return Fault(
             kind=kind,
@@ -98,20 +95,23 @@ class Drill:
             changes=proposal["option"]["changes"],
         )
 
-    def _operate(self) -> None:
-        """Do what the person on call would."""
-        for incident in self._service.get("incidents/", state="open")["results"]:
-            self._say_once(f"incident {incident['id']}", incident["summary"])
+    def _operate(self, kind: str, rank: int) -> None:
+        """Do what the person on call would: approve the remedy for this fault, and no other."""
+        incidents = {incident["id"]: incident for incident in self._incidents(kind, rank)}
+        for number, incident in incidents.items():
+            self._say_once(f"incident {number}", incident["summary"])
         for proposal in self._service.get("proposals/", state="pending")["results"]:
             title, number = proposal["option"]["title"], proposal["id"]
             if self._manual:
-                self._say_once(
-                    f"proposal {number}",
-                    f"{title}. Decide at {self._service.url}/proposals/{number}/",
-                )
-            else:
+                page = f"{self._service.url}/proposals/{number}/"
+                self._say_once(f"proposal {number}", f"{title}. Decide at {page}")
+            elif incidents.keys() & proposal["incidents"]:
                 self._say_once(f"proposal {number}", f"{title}. Approving it.")
                 self._service.approve(number)
+
+    def _incidents(self, kind: str, rank: int) -> list[Any]:
+        found = self._service.get("incidents/", kind=kind)["results"]
+        return [incident for incident in found if rank in incident["ranks"]]
 
     def _proposal_for(self, generation: int) -> Any:
         proposals = self._service.get("proposals/")["results"]
