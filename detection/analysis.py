@@ -57,7 +57,7 @@ class Series:
             pairs = zip(self.points[::2], self.points[1::2], strict=True)
             self.points = [max(pair, key=lambda point: point.observed_s) for pair in pairs]
             self.span *= 2
-        degraded = any(not incident.recovering for incident in verdict.incidents)
+        degraded = any(i.end_step is None and not i.recovering for i in verdict.incidents)
         self.points.append(
             Point(sample, attempt, step, verdict.observed_s, verdict.expected_s, degraded)
         )

@@ -21,6 +21,7 @@ LARGE = Setup(tp=8, pp=8, dp=16, micro_batches=16)
 SEQUENCE = 32_768
 SLOWDOWNS = (1.03, 1.05, 1.1, 1.3, 2.0)
 HEALTHY_JOB_STEPS = 1_000
+HEALTHY_SEEDS = {SMALL: range(100), LARGE: range(5)}
 HORIZON = 30  # a fault that is not named within this many steps is missed
 FAULTS_A_JOB = 5
 
@@ -33,7 +34,7 @@ DEFAULTS: dict[str, Rival] = {
     "Greyhound, eager": partial(rivals.greyhound, threshold=0.02, certainty=0.1),
 }
 SWEEPS: dict[str, tuple[Callable[..., list[Alarm]], list[float]]] = {  # most sensitive first
-    "Paper": (rivals.paper, [0.02, 0.05, 0.1, 0.55]),
+    "Paper": (rivals.paper, [0.02, 0.05, 0.1, 0.25, 0.4, 0.55]),
     "Greyhound": (rivals.greyhound, [0.05, 0.2, 0.4, 0.8]),
     "NVRx by stage": (partial(rivals.nvrx, tuned=True), [(98 - n) / 100 for n in range(24)]),
 }
@@ -75,14 +76,16 @@ class Trial(NamedTuple):
         return hits[0] - self.onset + 1 if hits else np.inf
 
 
-def healthy_jobs(setup: Setup, mixes: list[Floats], steps: int) -> tuple[int, list[Trace]]:
-    """The detector's false alarms, and the traces."""
-    alarms, traces = 0, []
-    for seed in range(-(-steps // HEALTHY_JOB_STEPS)):
-        recording = Recording(SimulatedJob(setup, mixes[seed % len(mixes)], seed))
-        alarms += len(list(recording.run(HEALTHY_JOB_STEPS, Detector(recording.job.record))))
+def healthy_jobs(setup: Setup, mixes: list[Floats], seeds: range) -> Iterator[Recording]:
+    return (Recording(SimulatedJob(setup, mixes[seed % len(mixes)], seed)) for seed in seeds)
+
+
+def healthy_traces(setup: Setup, mixes: list[Floats]) -> list[Trace]:
+    traces = []
+    for recording in healthy_jobs(setup, mixes, HEALTHY_SEEDS[setup]):
+        list(recording.run(HEALTHY_JOB_STEPS, None))
         traces.append(recording.trace())
-    return alarms, traces
+    return traces
 
 
 def faulty_jobs(mixes: list[Floats], count: int) -> dict[float, list[Trial]]:
@@ -129,19 +132,29 @@ def _cell(delays: list[float]) -> str:
     return f"{recall:.1%}" + (f", {np.median(delays):g}" if recall > 0.5 else "")
 
 
-def report(reference: Path, arguments: argparse.Namespace) -> None:
-    mixes = [pack(read_lengths(reference, name), SEQUENCE) for name in ("prolong", "wikipedia")]
-    small_alarms, small = healthy_jobs(SMALL, mixes, arguments.healthy_steps)
-    large_alarms, large = healthy_jobs(LARGE, mixes, arguments.healthy_steps // 20)
-    trials = faulty_jobs(mixes, arguments.faults)
+def _mixes(reference: Path) -> list[Floats]:
+    return [pack(read_lengths(reference, name), SEQUENCE) for name in ("prolong", "wikipedia")]
 
-    steps = [f"{len(traces) * HEALTHY_JOB_STEPS:,}" for traces in (small, large)]
+
+def report_false_alarms(reference: Path, arguments: argparse.Namespace) -> None:
+    part, parts = arguments.part
+    for setup, seeds in HEALTHY_SEEDS.items():
+        chosen, alarms = seeds[part - 1 :: parts], list[Alarm]()
+        for recording in healthy_jobs(setup, _mixes(reference), chosen):
+            alarms += recording.run(HEALTHY_JOB_STEPS, Detector(recording.job.record))
+        steps, gpus = len(chosen) * HEALTHY_JOB_STEPS, setup.tp * setup.pp * setup.dp
+        print(f"{len(alarms)} false alarms in {steps:,} healthy steps at {gpus:,} GPUs {alarms}")
+
+
+def report_recall(reference: Path, arguments: argparse.Namespace) -> None:
+    mixes = _mixes(reference)
+    trials = faulty_jobs(mixes, arguments.faults)
     print(f"Recall within {HORIZON} steps and median delay, over {arguments.faults} faults a size")
     heading = [f"{slowdown - 1:.0%}" for slowdown in SLOWDOWNS]
-    heading += [f"False in {steps[0]} at 32 GPUs", f"False in {steps[1]} at 1,024"]
-    print("Detector", *heading, sep=" | ")
+    print("Detector", *heading, "False alarms at 32 GPUs", "At 1,024", sep=" | ")
     ours = [[trial.delay(trial.ours) for trial in group] for group in trials.values()]
-    print("resihp", *map(_cell, ours), small_alarms, large_alarms, sep=" | ", flush=True)
+    print("resihp", *map(_cell, ours), "see --only alarms", sep=" | ")
+    small, large = (healthy_traces(setup, mixes) for setup in (SMALL, LARGE))
     for name, rival in (DEFAULTS | best_thresholds(small)).items():
         cells = [_cell([t.delay(rival(t.trace)) for t in group]) for group in trials.values()]
         alarms = [sum(len(rival(trace)) for trace in traces) for traces in (small, large)]

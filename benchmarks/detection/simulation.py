@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from cluster.core.step_table import StepTable
-from cluster.core.timeline import Floats, build_graph, run_graph
+from cluster.core.timeline import Floats, Ints, build_graph, run_graph
 from resihp_agent.plan import Plan
 from resihp_agent.protocol.blocks import MICRO_BATCH_COLUMNS, RANK_COLUMNS
 from resihp_agent.protocol.description import JobRecord, Schedule
@@ -87,11 +87,16 @@ class SimulatedJob:
     @property
     def record(self) -> JobRecord:
         s = self.setup
-        degrees = {"tp": s.tp, "pp": s.pp, "dp": s.dp, "chunks": s.chunks}
-        layers = (s.layers,) * s.pp
         return JobRecord(
-            job="simulated", schedule=s.schedule, layers=layers, simulated=True, **degrees
-        )  # type: ignore[arg-type]
+            job="simulated",
+            tp=s.tp,
+            pp=s.pp,
+            dp=s.dp,
+            schedule=s.schedule,
+            chunks=s.chunks,
+            layers=(s.layers,) * s.pp,
+            simulated=True,
+        )
 
     def restart(self, attempt: int, speed: float = 1.0) -> None:
         """The job comes back on other devices."""
@@ -210,7 +215,7 @@ class SimulatedJob:
         key = (self.attempt, self.step, self.generation)
         return StepTable(*key, ranks, nodes, by_rank, owner, batches, links)
 
-    def _own_shares(self, ranks: np.ndarray, groups: np.ndarray) -> Floats:
+    def _own_shares(self, ranks: Ints, groups: Ints) -> Floats:
         """A slow device's TP mates spend the extra time waiting in collectives."""
         shares = np.exp(self.random.normal(0, 0.005, len(ranks)))
         for fault in self.faults:

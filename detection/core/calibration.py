@@ -16,6 +16,7 @@ from detection.core.replay import light_and_middle
 from detection.core.routing import Routing
 from detection.core.sample import Sample
 from detection.core.step_model import StepModel
+from detection.core.watch import UNSETTLED
 
 
 def calibrate(
@@ -32,7 +33,7 @@ def calibrate(
     trusted = np.ones(len(layout), dtype=np.bool_)
     for _ in range(2):  # the second time, without the groups that stood out as references
         comparisons = [
-            learnt and compare(layout, routing, sample, learnt, trusted)
+            compare(layout, routing, sample, learnt, trusted) if learnt else None
             for sample, routing in steps
         ]
         readings = [comparison.readings if comparison else {} for comparison in comparisons]
@@ -53,7 +54,7 @@ def calibrate(
         return [
             model.examine(layout, routing, sample, comparison, excess)
             for (sample, routing), comparison in zip(steps, comparisons, strict=True)
-        ][len(steps) // 5 :]  # the very first steps fill caches and compile
+        ][len(steps) // UNSETTLED :]
 
     seen = examine()
     if learnt and learnt.varied:

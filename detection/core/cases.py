@@ -46,7 +46,7 @@ class Case(Struct, kw_only=True):
     member_excess: dict[int, float] = {}  # summed over `member_samples`, against its TP mates
     member_samples: int = 0
     note: str = ""
-    step_share: float = 0.0
+    shares: list[float] = []  # of step time, in the latest slow samples
     lost_gpu_hours: float = 0.0
 
     @property
@@ -59,6 +59,10 @@ class Case(Struct, kw_only=True):
     @property
     def slowdown(self) -> float:
         return math.exp(min(self.excess, 30.0))
+
+    @property
+    def step_share(self) -> float:
+        return median(self.shares) if self.shares else 0.0
 
     @property
     def is_slow(self) -> bool:
@@ -96,10 +100,10 @@ class Case(Struct, kw_only=True):
 
     def charge(self, share: float, gpu_hours: float) -> None:
         """`share` of this step was lost to it, and the whole step took `gpu_hours`."""
-        first = self.lost_gpu_hours == 0
-        self.lost_gpu_hours += share * gpu_hours * (self.slow_samples if first else 1)
+        uncharged = 1 if self.shares else self.slow_samples  # it was slow before it was raised
+        self.lost_gpu_hours += share * gpu_hours * uncharged
         if self.is_slow:
-            self.step_share = share if first else 0.7 * self.step_share + 0.3 * share
+            self.shares = [*self.shares[-10:], share]
 
 
 class Casebook(Struct):

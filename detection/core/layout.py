@@ -73,7 +73,7 @@ class Layout(Struct, dict=True):
 
     @cached_property
     def graph(self) -> Graph | None:
-        return self.plan and build_graph(self.plan)
+        return build_graph(self.plan) if self.plan else None
 
     @cached_property
     def reporting(self) -> list[list[int]]:

@@ -86,7 +86,7 @@ class RankJudge(Struct, kw_only=True):
             judged = self.model.judge(layout, routing, sample, table, book, strictness)
             self._check_evidence(self.model, judged[0])
             return Outcome(tokens, load, judged=judged)
-        forecast_s = self.model and self.model.forecast_s(layout, routing, sample)
+        forecast_s = self.model.forecast_s(layout, routing, sample) if self.model else None
         if self.waiting is not None and not paused:
             self.waiting.append(sample)
             if warmed_up and len(self.waiting) >= SETTLING_SAMPLES:

@@ -75,7 +75,9 @@ class Routing:
             crosses &= (lane.graph.source_group >= 0)[:, None]
             for pipeline in np.flatnonzero(crosses.any(axis=0)):
                 duration_s = (cell_s[lane.cells] * lane.shares(kind_shares))[:, pipeline]
-                return run_graph(lane.graph, duration_s, delay_s * crosses[:, pipeline]).makespan_s
+                return run_graph(
+                    lane.graph, duration_s, np.where(crosses[:, pipeline], delay_s, 0.0)
+                ).makespan_s
         return 0.0
 
     def slowest_pipeline(

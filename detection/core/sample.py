@@ -46,7 +46,7 @@ class _Rows(NamedTuple):
     at: Ints  # in the table
     group: Ints
     position: Ints  # of its micro-batch, among the group's
-    index: Ints | None  # its number in the plan
+    number: Ints | None  # in the plan
 
 
 class Sampler(Struct, dict=True):
@@ -111,9 +111,9 @@ class Sampler(Struct, dict=True):
 
     def _cells(self, routing: Routing, rows: _Rows) -> tuple[Ints, stats.Flags]:
         """The cell of each row that has one, and which rows those are."""
-        if self.layout.plan and rows.index is not None:
+        if self.layout.plan and rows.number is not None:
             keys = routing.group << BATCH_BITS | routing.batch
-            wanted = rows.group << BATCH_BITS | rows.index
+            wanted = rows.group << BATCH_BITS | rows.number
             cells = np.searchsorted(keys, wanted)
             placed = keys.take(cells, mode="clip") == wanted
         else:

@@ -18,6 +18,7 @@ from detection.core.stats import Flags
 SAMPLES_TO_ALARM = 3  # no sample can supply more than this part of the evidence
 SAMPLES_PER_FALSE_ALARM = 1e6  # of the whole job
 RECENT = 16
+UNSETTLED = 5  # the first fifth of the steps calibrated on fills caches and compiles
 HISTORY_CELLS = 8_192
 LEARNING_DELAY = 4  # a sample is learnt only once it is clear that it began no fault
 BASELINE_SAMPLES = 100
@@ -58,27 +59,32 @@ class Watch(Struct, kw_only=True):
         """A unit that stands out by more than `tolerance` from the start is not taken as normal."""
         values = np.stack([reading.value for reading in readings])
         units = values.shape[1]
-        learnt = np.isfinite(values).sum(axis=0).astype(np.float64)
-        baseline = np.nan_to_num(stats.column_medians(values))
-        error = 1.25 * stats.spread(values - baseline) / math.sqrt(len(readings))
+        settled = values.copy()
+        settled[: len(values) // UNSETTLED] = np.nan
+        learnt = np.isfinite(settled).sum(axis=0).astype(np.float64)
+        baseline = np.nan_to_num(stats.column_medians(settled))
+        # From one step to the next, so that a fault which begins among these steps is no noise.
+        jitter = stats.spread(np.diff(settled, axis=0)) / math.sqrt(2)
+        error = 1.25 * min(stats.spread(settled - baseline), 2 * jitter) / math.sqrt(len(values))
         apart = np.abs(baseline) > _healthy_limit(baseline[learnt > 0], error, tolerance)
+        baseline[apart] = 0.0
+        ordinary = np.abs(settled - baseline) < max(6 * jitter, 2 * floor)
         watch = cls(
             floor=floor,
-            baseline=np.where(apart, 0.0, baseline),
-            anchor=np.where(apart, 0.0, baseline),
+            baseline=baseline,
+            anchor=baseline.copy(),
             learnt=learnt,
             score=np.zeros(units),
             run=np.zeros(units, dtype=np.int64),
             steps=steps,
             observed_s=np.stack([reading.observed_s for reading in readings]),
             history=values - baseline,
-            usable=np.isfinite(values),
+            usable=ordinary & ~apart,
             noise=np.zeros(units),
             samples=len(readings),
         )
         watch._measure_noise()
-        watch.history = values - watch.baseline
-        watch.usable &= ~apart
+        watch.noise = np.maximum(watch.noise, jitter)
         for excess in watch.history:
             watch._accumulate(np.where(apart, excess, 0.0), 0.0, strictness=1.0)
         return watch

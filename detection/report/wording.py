@@ -7,7 +7,8 @@ from detection.core.verdicts import Finding, Incident
 MAX_INCIDENTS = 50
 NO_STEPS = "The file holds no steps."
 
-_FINDING_TITLES = {
+_TITLES: dict[str, str] = {
+    **{str(kind): text for kind, text in KIND_TITLES.items()},
     "sequence_imbalance": "Sequence imbalance",
     "stage_imbalance": "Stage imbalance",
     "gc_pauses": "GC pauses",
@@ -16,7 +17,7 @@ _FINDING_TITLES = {
 
 
 def title(kind: str) -> str:
-    return {**KIND_TITLES, **_FINDING_TITLES}[kind]
+    return _TITLES[kind]
 
 
 def count(number: int, noun: str) -> str:

@@ -38,6 +38,12 @@ def test_a_device_that_is_slow_from_the_first_step_is_named_and_its_recovery_bla
     assert incident.evidence.details["from_start"]
 
 
+@pytest.mark.parametrize("start", [4, 6, 8])
+def test_a_fault_that_begins_during_warm_up_is_named(start):
+    (incident,) = Watched(slow(4, 1.3, start), pp=2, dp=2).run(14).incidents
+    assert (incident.ranks, incident.onset_step) == ([4], start)
+
+
 def test_a_fault_is_never_learnt_as_normal():
     watched = Watched(slow(0, 1.08), pp=1, dp=4).run(300)
     (incident,) = watched.incidents
