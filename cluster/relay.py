@@ -44,7 +44,7 @@ class Channel:
         self._redis = redis.Redis.from_url(url, socket_timeout=1, socket_connect_timeout=1)
         self._name = f"resihp:{connection.settings_dict['NAME']}:changes"
         self._sender = uuid4().hex
-        self._subscription = self._redis.pubsub()  # type: ignore[no-untyped-call]
+        self._subscription = self._redis.pubsub()
         self._working = True
 
     def exchange(self, outgoing: Changed) -> Changed | None:

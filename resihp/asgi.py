@@ -14,9 +14,9 @@ from resihp_agent.protocol.frames import SOCKET_PATH
 
 def build_application(hub: Hub) -> Application:
     sockets = [
-        path(SOCKET_PATH.lstrip("/"), hub),  # type: ignore[call-overload]
+        path(SOCKET_PATH.lstrip("/"), hub),  # type: ignore[arg-type]
         path("ws/v1/browser/", SessionMiddlewareStack(socket.application)),
-        re_path("", _no_such_socket),  # type: ignore[call-overload]
+        re_path("", _no_such_socket),  # type: ignore[arg-type]
     ]
     application: Application = ProtocolTypeRouter(
         {"http": limit_bodies(ASGIHandler()), "websocket": same_origin(URLRouter(sockets))}  # type: ignore[arg-type]

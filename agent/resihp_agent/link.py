@@ -186,7 +186,7 @@ class RankLink:
         self._beat()
         courier.add_goodbye(self._leave)
         while courier.connected and courier.backlog:
-            courier.exchange(_TICK_S)
+            courier.exchange(wait_s=60)
 
 
 def cause_of(error: BaseException) -> str:

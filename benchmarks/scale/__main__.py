@@ -5,7 +5,7 @@ import gc
 import resource
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -66,7 +66,7 @@ def growth(arguments: argparse.Namespace) -> Iterator[Figure]:
             yield Figure(f"10x the {dimension}: {name}, ratio", more / less, most=11)
 
 
-PARTS = {
+PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "steady": steady,
     "restart": partial(reconnect, restart=True),
     "network": partial(reconnect, restart=False),
@@ -94,7 +94,7 @@ def main() -> int:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.set_threshold(50_000)  # a pause of the driver would count as the server's delay
-    met = []
+    met: list[bool] = []
     for part in arguments.parts or PARTS:
         print(f"== {part} (simulated job, real sockets)", flush=True)
         met += map(report, PARTS[part](arguments))

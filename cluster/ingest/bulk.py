@@ -5,7 +5,6 @@ of rows a second. Table and column names come from this package's code, never fr
 """
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from itertools import chain
 from typing import Any
 
@@ -14,10 +13,6 @@ from django.db.models import Model
 
 Row = tuple[Any, ...]
 ROWS_PER_STATEMENT = 1_000
-
-
-def timestamp(moment: datetime) -> object:
-    return connection.ops.adapt_datetimefield_value(moment)
 
 
 def insert(

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cache
 from typing import NamedTuple
 
 import msgspec
-from django.db import transaction
+from django.db import connection, transaction
 
 from cluster import changes
 from cluster.ingest import bulk
@@ -52,13 +53,14 @@ def store_heard(heard: Heard, directory: Directory) -> None:
     directory.add_jobs(names)
     newcomers = heard.nodes.keys() - directory.nodes.keys()
     directory.add_nodes(newcomers)
+    timestamp = cache(connection.ops.adapt_datetimefield_value)  # a node and its jobs share one
     nodes = [
-        (name, "", bulk.timestamp(state.heard_at), *state[1:])
+        (name, "", timestamp(state.heard_at), *state[1:])
         for name, state in sorted(heard.nodes.items())
     ]
     bulk.insert(Node, f"name, drain_reason, {_NODE_STATE}", nodes, key="name", update=_NODE_STATE)
     presences = [
-        (directory.jobs[job], directory.nodes[node], bulk.timestamp(heard_at), payload)
+        (directory.jobs[job], directory.nodes[node], timestamp(heard_at), payload)
         for (job, node), (heard_at, payload) in sorted(heard.jobs.items())
     ]
     key, state = "job_id, node_id", "heard_at, payload"

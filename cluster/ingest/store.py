@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from datetime import datetime
 
 import msgspec
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone
 
 from cluster import changes
@@ -100,7 +100,7 @@ def _store_blocks(jobs: dict[str, Job], blocks: list[StepBlock], now: datetime) 
         by_step[jobs[block.job].pk, block.attempt, block.step].append(block)
     known = bulk.select(Step, _STEP_KEY, list(by_step), "ranks, size_bytes")
 
-    received_at = bulk.timestamp(now)
+    received_at = connection.ops.adapt_datetimefield_value(now)
     steps, payloads = [], {}
     for key, sent in sorted(by_step.items()):
         bitmap, size_bytes = known.get(key, (b"", 0))

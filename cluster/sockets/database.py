@@ -5,12 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
-from django.db import InterfaceError, OperationalError, connections
+from django.db import InterfaceError, InternalError, OperationalError, connections
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
-UNAVAILABLE = (OperationalError, InterfaceError)  # down, locked or full: worth another try
+# Down, locked, full, or read-only after a failover: worth another try on a new connection.
+UNAVAILABLE = (OperationalError, InterfaceError, InternalError)
 UNAVAILABLE_DETAIL = "The database is unavailable or its disk is full. Try again."
 
 

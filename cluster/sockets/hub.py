@@ -6,9 +6,11 @@ makes every socket wait behind any slow database call.
 
 import asyncio
 import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 import msgspec
 from django.utils import timezone
@@ -27,6 +29,12 @@ log = logging.getLogger(__name__)
 POLL_S = 0.2  # for commands and revoked tokens, which another process may have written
 
 
+class _LookUp(NamedTuple):
+    authorization: str
+    began_s: float
+    token: Token | None
+
+
 class Hub:
     def __init__(self) -> None:
         self._writer = Writer()
@@ -34,6 +42,7 @@ class Hub:
         self._connections: set[Connection] = set()
         self._tokens: Counter[int] = Counter()  # sockets by token id
         self._frames: dict[int, bytes] = {}  # of the open commands
+        self._last_look_up: _LookUp | None = None
         metrics.SOCKETS.set_function(lambda: len(self._connections))
 
     @asynccontextmanager
@@ -51,7 +60,8 @@ class Hub:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()  # the handshake
         try:
-            token = await self._database.run(find_token, header(scope, b"authorization"))
+            authorization = header(scope, b"authorization")
+            token = await self._database.run(self._find_token, authorization, time.monotonic())
         except UNAVAILABLE:
             await refuse(scope, send, 503, UNAVAILABLE_DETAIL)
             return
@@ -62,6 +72,14 @@ class Hub:
         else:
             await send({"type": "websocket.accept"})
             await self._serve(Connection(token, self._writer), receive, send)
+
+    def _find_token(self, authorization: str, asked_s: float) -> Token | None:
+        """One look-up serves every handshake that was waiting, as when all nodes reconnect."""
+        last = self._last_look_up
+        if last is None or last.authorization != authorization or last.began_s <= asked_s:
+            last = _LookUp(authorization, time.monotonic(), find_token(authorization))
+            self._last_look_up = last
+        return last.token
 
     async def _serve(self, connection: Connection, receive: Receive, send: Send) -> None:
         self._connections.add(connection)
@@ -83,6 +101,8 @@ class Hub:
                     await self._send_commands()
             except UNAVAILABLE as error:
                 log.warning("Could not read commands: %s", error)
+            except Exception:
+                log.exception("Could not deliver commands")
 
     async def _close_revoked(self) -> None:
         self._tokens = +self._tokens

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db import transaction
+from django.db import DataError, Error, IntegrityError, transaction
 from django.utils import timezone
 
 from cluster.core.packing import Item
@@ -18,7 +18,7 @@ from cluster.ingest.store import store
 from cluster.models import Pulse
 from cluster.pulses import Pulser
 from cluster.sockets import metrics
-from cluster.sockets.database import UNAVAILABLE, UNAVAILABLE_DETAIL, DatabaseThread
+from cluster.sockets.database import UNAVAILABLE_DETAIL, DatabaseThread
 from resihp_agent.protocol.frames import Ack, Heartbeat, Hello, Refusal
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class Writer:
                 submission.reply(Ack(sequence=submission.sequence))
 
     async def _recover(self, submissions: list[Submission], error: Exception) -> None:
-        if isinstance(error, UNAVAILABLE):
+        if _is_outage(error):
             log.warning("Could not store %d batches: %s", len(submissions), error)
             for sequence, _, reply in submissions:
                 reply(Refusal(sequence=sequence, detail=UNAVAILABLE_DETAIL, retry_s=RETRY_S))
@@ -132,7 +132,7 @@ class Writer:
             await self._database.run(self._store_heard, heard, timezone.now(), steady)
         except Exception as error:
             self._directory, self._held_back = Directory(), True
-            if isinstance(error, UNAVAILABLE):
+            if _is_outage(error):
                 log.warning("Could not store heartbeats: %s", error)
                 self._heard = heard.followed_by(self._heard)
             else:
@@ -142,3 +142,9 @@ class Writer:
     def _store_heard(self, heard: Heard, until: datetime, steady: bool) -> None:
         store_heard(heard, self._directory)
         self._pulser.beat(until, steady)
+
+
+def _is_outage(error: Exception) -> bool:
+    """An agent drops what is refused for good, so the data is the last thing to be blamed."""
+    passing = isinstance(error, Error | OSError | MemoryError)
+    return passing and not isinstance(error, DataError | IntegrityError)

@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from django.db import OperationalError
+from django.db import DatabaseError, OperationalError
 
 from cluster.ingest import store
 from cluster.models import Job
@@ -49,7 +49,8 @@ def test_a_batch_that_cannot_be_stored_takes_no_other_with_it(failing):
     assert dict(Job.objects.values_list("name", "records")) == {"first": 1, "last": 1}
 
 
-def test_nothing_is_acknowledged_while_the_database_is_away(failing):
-    failing(OperationalError("database or disk is full"))
+@pytest.mark.parametrize("error", [OperationalError("disk is full"), DatabaseError("malformed")])
+def test_nothing_is_acknowledged_or_dropped_while_the_database_is_away(failing, error):
+    failing(error)
     assert all(answer.retry_s for answer in write_together("first", "bad"))
     assert not Job.objects.exists()

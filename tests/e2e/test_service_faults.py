@@ -21,7 +21,7 @@ from tests.support.receiver import Receiver
 from tests.support.server import Process, installation, running_server, wait_for
 from tests.support.sockets import agent_socket, blocks, open_socket, step
 
-pytestmark = pytest.mark.soak
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(1_800)]
 ALLOW = {"RESIHP_WEBHOOK_ALLOW": "127.0.0.1"}
 SKEWED_DAEMON = """
 import time

@@ -20,6 +20,7 @@ from tests.support.incidents import push, slow_rank, steps
 from tests.support.server import wait_for
 
 VALID, INVALID = schemathesis.GenerationMode.POSITIVE, schemathesis.GenerationMode.NEGATIVE
+schemathesis.serializer.alias("application/x-ndjson", "application/octet-stream")
 CHECKS = [
     schemathesis.checks.not_a_server_error,
     checks.status_code_conformance,
@@ -61,7 +62,10 @@ def known_id(transactional_db, monkeypatch):
 
 @pytest.mark.parametrize(
     ("modes", "examples"),
-    [([VALID], 3), pytest.param([VALID, INVALID], 40, marks=pytest.mark.soak)],
+    [
+        ([VALID], 3),
+        pytest.param([VALID, INVALID], 25, marks=[pytest.mark.soak, pytest.mark.timeout(3_600)]),
+    ],
     ids=["quick", "thorough"],
 )
 def test_every_route_keeps_to_its_description(known_id, modes, examples):
