@@ -13,7 +13,7 @@ from resihp_agent.protocol.records import CommandResult
 from scheduling.core.faults import Faults
 from scheduling.core.lifecycle import IN_FLIGHT, PICKUP_S, State
 from scheduling.models import Proposal
-from scheduling.transitions import move, slim
+from scheduling.transitions import SCHEDULER, move, slim
 
 LATE_CONFIRMATION_S = 24 * 3_600.0  # a node that was cut off may bring the news long after
 
@@ -63,7 +63,7 @@ def _apply(proposal: Proposal, results: list[CommandResult], now: datetime) -> N
     job.generation = generation
     reason = "The job confirmed it" + ("." if step is None else f", from step {step}.")
     measured = {"applied_step": step, "measured_pause_s": max(pauses_s, default=None)}
-    if not move(proposal, State.APPLIED, now, reason, applied_at=now, **measured):
+    if not move(proposal, State.APPLIED, now, reason, SCHEDULER, applied_at=now, **measured):
         return
     AppliedPlan.objects.create(
         job=job,

@@ -9,7 +9,7 @@ from cluster.models import Job
 from scheduling.core import verification
 from scheduling.core.lifecycle import State
 from scheduling.models import Proposal
-from scheduling.transitions import move, note, slim
+from scheduling.transitions import SCHEDULER, move, note, slim
 
 BASELINE_SAMPLES = 20
 
@@ -46,7 +46,7 @@ def _verify(proposal: Proposal, now: datetime) -> None:
     reason = f"Steps take {step_s:.3g} s, against {option.step_s:.3g} s predicted"
     reason += f" and {baseline_s:.3g} s before." if baseline_s else "."
     if outcome == "verified":
-        move(proposal, State.VERIFIED, now, reason, **measured)
+        move(proposal, State.VERIFIED, now, reason, SCHEDULER, **measured)
         return
     with transaction.atomic():
         reason = f"It fell short. {reason}"

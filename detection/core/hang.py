@@ -58,8 +58,8 @@ class Deadlines:
         if stopped:
             self._this_step_s.clear()
         elif scene.step != self._step:
-            for phase, stall_s in self._this_step_s.items():
-                self.accept(phase, stall_s)
+            for past_phase, stall_s in self._this_step_s.items():
+                self.accept(past_phase, stall_s)
             self._this_step_s.clear()
         self._step = scene.step
         if not stopped and (phase := phase_of(scene)) and phase != "startup":

@@ -42,7 +42,7 @@ def test_the_agent_installs_alone(tmp_path):
     assert sorted(installed.split()) == ["msgspec", "resihp-agent", "websockets"]
     for command in ("daemon", "tail", "supervise", "train", "doctor"):
         assert "usage" in run(programs / "resihp-agent", command, "--help", cwd=tmp_path)
-    run(programs / "python", "-c", "from resihp_agent import Recorder", cwd=tmp_path)
+    run(programs / "python", "-c", "from resihp_agent.recorder import Recorder", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
