@@ -8,11 +8,11 @@ from cluster.core.timeline import Floats
 from detection.core import culprits, stats
 from detection.core.cases import Casebook
 from detection.core.comparisons import compare
+from detection.core.data_mix import DataMix
 from detection.core.groups import Examination, GroupModel
 from detection.core.layout import Layout
 from detection.core.levels import Past, first_predictor
 from detection.core.lookout import Lookout
-from detection.core.replay import light_and_middle
 from detection.core.routing import Routing
 from detection.core.sample import Sample
 from detection.core.step_model import StepModel
@@ -58,10 +58,7 @@ def calibrate(
 
     seen = examine()
     if learnt and learnt.varied:
-        rows = [
-            light_and_middle(e.routing, learnt, e.replay.calm_cells_s) for e in seen if e.replay
-        ]
-        model.light = stats.column_medians(np.stack(rows))
+        model.mix = DataMix.of([e.replay.weights for e in seen if e.replay])
         seen = examine()
     healed_s = [_healed_s(examination) for examination in seen]
     model.steps = StepModel.of([examination.workload for examination in seen], healed_s)

@@ -65,6 +65,10 @@ class MeanError(Struct):
         self.total += error
         self.count += 1
 
+    def withdraw(self, errors: list[float]) -> None:
+        self.total = max(self.total - sum(errors), 0.0)
+        self.count -= len(errors)
+
     def add_all(self, errors: Floats) -> None:
         known = errors[np.isfinite(errors)]
         self.total += float(known.sum())

@@ -11,11 +11,12 @@ from cluster.core.timeline import Floats
 from detection.core import culprits, stats
 from detection.core.cases import Casebook
 from detection.core.comparisons import Comparison, compare
+from detection.core.data_mix import DataMix
 from detection.core.findings import Cause, MeanError
 from detection.core.layout import Layout
 from detection.core.lookout import Lookout
 from detection.core.predictor import Predictor
-from detection.core.replay import Replay, expected_cells_s, light_and_middle, replay
+from detection.core.replay import Replay, expected_cells_s, replay
 from detection.core.routing import Routing
 from detection.core.sample import Sample
 from detection.core.step_model import USUAL_ATTENTION, StepModel, Workload, workload_from_lengths
@@ -48,7 +49,7 @@ class GroupModel(Struct, kw_only=True):
     predictor: Predictor | None  # None without micro-batch times
     lookout: Lookout
     steps: StepModel | None = None
-    light: Floats | None = None  # `light_and_middle` when calibrated, if the data varies unseen
+    mix: DataMix | None = None  # if the data varies unseen
     has_lengths: bool
 
     @property
@@ -82,10 +83,8 @@ class GroupModel(Struct, kw_only=True):
             return Examination(sample, routing, workload._replace(doubt=workload.doubt + blind))
         run = replay(layout, routing, sample, self.predictor, comparison, excess, self.transfer_s)
         pipeline_s = run.expected_s
-        if self.light is not None:
-            # Heavier data lifts the heavy micro-batches most; slower hardware lifts the light too.
-            light, middle = light_and_middle(routing, self.predictor, run.calm_cells_s) - self.light
-            pipeline_s = run.calm_s / math.exp(min(light, 2 * light - middle))
+        if self.mix:
+            pipeline_s = run.calm_s / math.exp(self.mix.slowdown(run.weights))
         doubt = stats.largest(comparison.doubt) + float(np.isnan(comparison.shape).mean()) / 2
         return Examination(
             sample, routing, Workload(np.array([pipeline_s]), None, doubt), comparison, run
@@ -110,6 +109,8 @@ class GroupModel(Struct, kw_only=True):
             culprits.name_culprits(slow, layout, self.lookout.links, table)
         excess = self.lookout.excess("slow_device", len(layout), book)
         examination = self.examine(layout, routing, sample, comparison, excess)
+        if self.mix and examination.replay:
+            self.mix.observe(examination.replay.weights)
         return examination, self._assess(layout, examination, excess, book)
 
     def forecast_s(self, layout: Layout, routing: Routing, sample: Sample) -> float | None:
@@ -154,7 +155,7 @@ class GroupModel(Struct, kw_only=True):
         assert self.steps is not None
         sample, run = seen.sample, seen.replay
         modelled_s = self.steps.time_s(seen.workload.features)
-        forecast_s = modelled_s if self.light is None else self.steps.time_s(self.steps.typical)
+        forecast_s = modelled_s if self.mix is None else self.steps.time_s(self.steps.typical)
         stall = stats.largest(self.lookout.excess("data_stall", len(layout), book))
         stall_s = self.lookout.step_s * math.expm1(stall)
         link_s = self._link_delays_s(book)

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from detection.core.cases import Case, Casebook
 from detection.core.findings import Ledger, MeanError
 from detection.core.groups import Assessment
-from detection.core.pace import FLOOR, SETTLING_SAMPLES, Pace
+from detection.core.pace import FLOOR, RECENT, SETTLING_SAMPLES, Pace
 
 PAUSE = 0.1  # a step this much too long may be part of a periodic pause
 
@@ -28,6 +28,7 @@ class JobPace(Struct, kw_only=True):
     pace: Pace
     ledger: Ledger = field(default_factory=Ledger)
     errors: MeanError = field(default_factory=MeanError)
+    unsure_errors: list[float] = []  # of the latest slow steps, withdrawn if an alarm follows
     usual_parts_s: dict[str, float] = {}
     provisional: bool = False  # the level was learnt beside a fault, by replaying without it
 
@@ -73,7 +74,7 @@ class JobPace(Struct, kw_only=True):
         case = self._follow(now, excess, found, book, strictness)
         usual = case is None and excess <= threshold
         if not book.open and found.clean:
-            self.errors.add(abs(expected_s / now.step_s - 1))
+            self._count_error(abs(expected_s / now.step_s - 1))
             pace.learn(now.step, value)
         if usual and found.clean and found.breakdown_s:
             self.usual_parts_s = found.breakdown_s
@@ -88,6 +89,11 @@ class JobPace(Struct, kw_only=True):
         for cause, lost_s in found.losses_s.items():
             ledger.charge(cause, lost_s, now.gpu_hours * lost_s / now.step_s)
         return usual, self._charge_cases(now, excess, found, book) if book.open else 0.0
+
+    def _count_error(self, error: float) -> None:
+        self.errors.add(error)
+        if self.pace.raised_bits & 1:
+            self.unsure_errors = [*self.unsure_errors[-RECENT:], error]
 
     def _follow(
         self, now: Moment, excess: float, found: Assessment, book: Casebook, strictness: float
@@ -111,6 +117,9 @@ class JobPace(Struct, kw_only=True):
         pace = self.pace
         gradual = pace.freeze(ago, strictness)
         beats = pace.recent[-ago:]
+        earlier = (pace.raised_bits % 2**ago).bit_count() - 1
+        self.errors.withdraw(self.unsure_errors[-earlier:])
+        self.unsure_errors = []
         case = Case(
             kind="slow_job",
             onset_step=min(pace.anchor_step, beats[0].step) if gradual else beats[0].step,

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cluster.core.timeline import Floats
-from detection.core import stats
 from detection.core.comparisons import Comparison
 from detection.core.layout import Layout
 from detection.core.predictor import Predictor
@@ -29,6 +28,7 @@ class Replay(NamedTuple):
     busy_s: float  # of the mean group, as observed
     expected_cells_s: Floats
     calm_cells_s: Floats
+    weights: Floats  # `calm_cells_s` over each group's healthy level
 
 
 def expected_cells_s(routing: Routing, predictor: Predictor, shape: Floats) -> Floats:
@@ -64,8 +64,8 @@ def replay(
     columns = [expected_s, observed_s, healed_s, calm_s, data_s, even_data_s, even_stages_s, *alone]
     times_s = routing.makespans_s(np.stack(columns, axis=1), predictor.kind_shares, transfer_s)
 
-    weights = (times_s[7:] - times_s[2]).clip(min=1e-12)
-    losses_s = (times_s[1] - times_s[2]) * weights / (weights.sum() or 1.0)
+    alone_s = (times_s[7:] - times_s[2]).clip(min=1e-12)
+    losses_s = (times_s[1] - times_s[2]) * alone_s / (alone_s.sum() or 1.0)
     expected, observed, healed, calm, data, even_data, even_stages = times_s[:7].tolist()
     return Replay(
         expected_s=expected,
@@ -79,10 +79,5 @@ def replay(
         busy_s=float(healed_s.sum()) / int(np.count_nonzero(routing.counts)),
         expected_cells_s=expected_s,
         calm_cells_s=calm_s,
+        weights=calm_s / predictor.level_s[group],
     )
-
-
-def light_and_middle(routing: Routing, predictor: Predictor, cells_s: Floats) -> Floats:
-    """The log time of a light and of a middling micro-batch."""
-    relative = np.sort(cells_s / predictor.level_s[routing.group])
-    return np.log([relative[: len(relative) // 5 + 1].mean(), stats.median(relative)])

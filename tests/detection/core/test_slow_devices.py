@@ -110,6 +110,14 @@ def test_data_that_starts_to_vary_with_no_lengths_pages_nobody():
     assert watched.run(30).incidents == []
 
 
+@pytest.mark.parametrize("longest", [1, 80])
+def test_a_burst_of_nothing_but_long_sequences_with_no_lengths_pages_nobody(longest):
+    watched = Watched(lengths=False).run(30)
+    watched.job.packs = documents()[np.argsort(documents()[:, 1])[-longest:]]
+    assert watched.run(45).incidents == []
+    assert watched.verdicts[-1].observed_s > 1.3 * watched.verdicts[20].observed_s
+
+
 def test_a_heavy_stage_and_unequal_healthy_devices_page_nobody():
     noise = Noise(device=0.012, group=0.008, memory=0.8, spike_rate=0.02)
     watched = Watched(head_layers=6, noise=noise, dp=4).run(120)

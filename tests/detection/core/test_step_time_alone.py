@@ -12,6 +12,11 @@ def test_five_slow_samples_are_an_incident_and_four_are_not():
     assert incident.slowdown == pytest.approx(1.08, abs=0.01)
 
 
+def test_the_slow_steps_before_an_alarm_are_no_prediction_errors():
+    job = Timed().run([1] * 30 + [2] * 8)
+    assert job.detector.profile().step_mape < 0.01
+
+
 def test_the_first_ten_samples_are_warm_up():
     states = [verdict.state for verdict in Timed().run([150, 3] + [1] * 10).verdicts]
     assert states == ["calibrating"] * 10 + ["healthy"] * 2
