@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any
 
 from django.conf import settings
 from django.db import DatabaseError, IntegrityError, transaction
@@ -23,25 +24,33 @@ from scheduling.models import Proposal
 # What ended longer ago than this is no news, and is not looked at.
 NEWS_FOR = timedelta(days=7)
 
-
-Row = TypeVar("Row")
+Tell = Callable[[Any, datetime], None]
 logger = logging.getLogger(__name__)
 
 
 def announce(now: datetime) -> None:
-    recent = IncidentRow.objects.filter(Q(closed_at=None) | Q(closed_at__gt=now - NEWS_FOR))
+    for untold, tell in _news(now.replace(minute=0, second=0, microsecond=0) - NEWS_FOR):
+        _each(untold.all(), tell, now)
+
+
+@lru_cache(maxsize=1)
+def _news(since: datetime) -> list[tuple[QuerySet[Any], Tell]]:
+    """In the order of telling. The queries cost more to build than to run, so they are kept."""
+    recent = IncidentRow.objects.filter(Q(closed_at=None) | Q(closed_at__gt=since))
     opened = recent.filter(announcement__event="incident.opened")
     over = opened.exclude(closed_at=None, false_alarm=False)
     recovered = opened.filter(recovered_at__isnull=False)
-    _each(_untold(recent.filter(confirmed=True), "incident.opened"), _announce_opening, now)
     short = When(fell_short=True, state__in=("applied", "verified"), then=Value("fell_short"))
-    for happening in (Value("created"), Case(short, default="state")):
-        _each(_untold_proposals(happening, now), _announce_proposal, now)
-    _each(_untold(over, "incident.resolved"), _announce_resolution, now)
-    _each(_untold(recovered, "incident.recovered"), _announce_recovery, now)
+    return [
+        (_untold(recent.filter(confirmed=True), "incident.opened"), _announce_opening),
+        (_untold_proposals(Value("created"), since), _announce_proposal),
+        (_untold_proposals(Case(short, default="state"), since), _announce_proposal),
+        (_untold(over, "incident.resolved"), _announce_resolution),
+        (_untold(recovered, "incident.recovered"), _announce_recovery),
+    ]
 
 
-def _each(rows: Iterable[Row], tell: Callable[[Row, datetime], None], now: datetime) -> None:
+def _each(rows: Iterable[Any], tell: Tell, now: datetime) -> None:
     """A row that cannot be worded holds back no other."""
     for row in rows:
         try:
@@ -84,11 +93,11 @@ def _follow_up(row: IncidentRow, message: Message, now: datetime) -> None:
     _tell(Announcement(incident=row), letters, message, now)
 
 
-def _untold_proposals(happening: Expression, now: datetime) -> QuerySet[Any]:
+def _untold_proposals(happening: Expression, since: datetime) -> QuerySet[Any]:
     """Proposals, each with the `happening` that has not been told."""
     event = Concat(Value("proposal."), happening, output_field=CharField())
     told = Announcement.objects.filter(proposal=OuterRef("pk"), event=OuterRef("event"))
-    recent = Proposal.objects.filter(created_at__gt=now - NEWS_FOR).defer("remedy_body", "previews")
+    recent = Proposal.objects.filter(created_at__gt=since).defer("remedy_body", "previews")
     news = recent.annotate(happening=happening, event=event)
     untold = news.filter(~Exists(told), happening__in=wording.PROPOSAL_TITLES)
     return untold.select_related("job").order_by("pk")

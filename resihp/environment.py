@@ -13,7 +13,8 @@ from resihp_agent.dispatch import UsageError
 _SQLITE_OPTIONS = {
     "timeout": 60,  # a large push holds the write lock until it is stored
     "transaction_mode": "IMMEDIATE",  # a reader that turns writer would fail instead of waiting
-    "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL;"
+    # A step's records fill many pages, and each page costs a system call.
+    "init_command": "PRAGMA page_size=16384; PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL;"
     "PRAGMA journal_size_limit=67108864; PRAGMA secure_delete=FAST",
 }
 _POSTGRESQL_OPTIONS = {"connect_timeout": 5, "keepalives_idle": 20, "tcp_user_timeout": 30_000}

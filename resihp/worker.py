@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.2
 ROUND_S = 1.0  # leases, pulses and alerts get their turn this often, however busy the jobs are
-ALERTS_EVERY_S, PRUNE_EVERY_S, TIDY_EVERY_S = 0.5, 5.0, 60.0
+ALERTS_EVERY_S, PRUNE_EVERY_S, TIDY_EVERY_S = 1.0, 5.0, 60.0
 RETRY_S = 1.0
 LOG_EVERY_S = 60.0  # of a failure that repeats
 ALERTS_FINISH_S = 3.0

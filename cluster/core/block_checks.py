@@ -1,6 +1,6 @@
 """Holds a packed block to the limits of the step records that it stands for."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from resihp_agent.protocol.limits import MAX_LINKS, MAX_MICRO_BATCHES, MAX_RANKS
 from resihp_agent.protocol.lines import RecordError
 
 Rows = NDArray[np.floating]
+TILED_ROWS = 2_048
 
 
 class Rule(NamedTuple):
@@ -41,20 +42,20 @@ class _Table:
     def __init__(self, field: str, columns: tuple[str, ...], dtype: str, width: int) -> None:
         self.field, self.columns, self.dtype, self.width = field, columns[:width], dtype, width
         self.rules = [_RULES.get(column, Rule(MAX_SECONDS)) for column in self.columns]
-        most, least, whole, required = np.array(self.rules, dtype).T
-        self.most, self.least, self.whole, self.required = most, least, whole > 0, required > 0
-        self.plain = not (whole.any() or required.any())
+        self.row_bytes = width * np.dtype(dtype).itemsize
+        self.plain = not any(rule.whole or rule.required for rule in self.rules)
 
     def read(self, packed: bytes, line: int) -> Rows:
-        if len(packed) % (self.width * self.most.itemsize):
+        if len(packed) % self.row_bytes:
             raise RecordError(line, self.field, f"not a whole number of rows of {self.width}")
         rows: Rows = np.frombuffer(packed, self.dtype).reshape(-1, self.width)
         rows = rows[:, : len(self.columns)]
-        bad = (rows < self.least) | (rows > self.most)
+        most, least, whole, required = _limits(self, len(rows) if len(rows) <= TILED_ROWS else 1)
+        bad = (rows < least) | (rows > most)
         if not self.plain:
             with np.errstate(invalid="ignore"):  # a signalling NaN
-                bad |= (self.whole & (np.floor(rows) < rows)) | (self.required & np.isnan(rows))
-        if bad.any():
+                bad |= (whole & (np.floor(rows) < rows)) | (required & np.isnan(rows))
+        if np.count_nonzero(bad):
             row, column = np.argwhere(bad)[0]
             field = f"{self.field}[{row}].{self.columns[column]}"
             raise RecordError(line, field, _complaint(self.rules[column], rows[row, column]))
@@ -62,6 +63,14 @@ class _Table:
 
 
 _table = cache(_Table)
+
+
+@lru_cache(maxsize=64)
+def _limits(table: _Table, rows: int) -> tuple[Rows, Rows, NDArray[np.bool_], NDArray[np.bool_]]:
+    """Repeated for each row, since NumPy is slow to broadcast across narrow ones."""
+    by_column = np.array(table.rules, table.dtype).T
+    most, least, whole, required = (np.tile(limit, (rows, 1)) for limit in by_column)
+    return most, least, whole > 0, required > 0
 
 
 def _complaint(rule: Rule, value: float) -> str:

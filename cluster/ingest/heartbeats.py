@@ -1,7 +1,7 @@
 """Storing heartbeats. Only the latest of each node, and of each job on it, is kept."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cache
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from cluster.ingest.directory import Directory
 from cluster.models import Node, Presence
 from resihp_agent.protocol.frames import Heartbeat, Hello
 
+SAME_MOMENT = timedelta(seconds=0.02)  # beats this close share a time, which is formatted once
 _NODE_STATE = "heard_at, connected, agent_version, clock_skew_s, dropped, spooled_bytes"
 
 
@@ -33,9 +34,13 @@ class Heard:
     nodes: dict[str, _NodeState] = field(default_factory=dict)
     jobs: dict[tuple[str, str], tuple[datetime, bytes]] = field(default_factory=dict)
     left: set[str] = field(default_factory=set)
+    latest: datetime | None = None
 
     def beat(self, hello: Hello, beat: Heartbeat, now: datetime) -> None:
         skew_s = beat.clock - now.timestamp()
+        if self.latest and abs(now - self.latest) < SAME_MOMENT:
+            now = self.latest
+        self.latest = now
         state = _NodeState(now, True, hello.version, skew_s, beat.dropped, beat.spooled_bytes)
         self.nodes[hello.node] = state
         self.left.discard(hello.node)
@@ -53,7 +58,7 @@ def store_heard(heard: Heard, directory: Directory) -> None:
     directory.add_jobs(names)
     newcomers = heard.nodes.keys() - directory.nodes.keys()
     directory.add_nodes(newcomers)
-    timestamp = cache(connection.ops.adapt_datetimefield_value)  # a node and its jobs share one
+    timestamp = cache(connection.ops.adapt_datetimefield_value)
     nodes = [
         (name, "", timestamp(state.heard_at), *state[1:])
         for name, state in sorted(heard.nodes.items())

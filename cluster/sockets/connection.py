@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from contextlib import suppress
 
 import msgspec
@@ -33,11 +34,13 @@ class Connection:
         self._rate = RateLimit(settings.RATE_LIMIT_PER_S)
         self._closing = False
         # Sending never waits, so that a node that does not read holds up no other.
-        self._outbox: asyncio.Queue[Message] = asyncio.Queue()
+        self._outbox: deque[Message] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._posted: asyncio.Future[None] = self._loop.create_future()
 
     def send(self, data: bytes) -> None:
         if not self._closing:
-            self._outbox.put_nowait({"type": "websocket.send", "bytes": data})
+            self._post({"type": "websocket.send", "bytes": data})
 
     def reply(self, frame: Welcome | Ack | Refusal) -> None:
         if isinstance(frame, Refusal):
@@ -47,7 +50,7 @@ class Connection:
     def close(self, code: int, detail: str) -> None:
         if not self._closing:
             self.reply(Refusal(sequence=None, detail=detail))
-            self._outbox.put_nowait({"type": "websocket.close", "code": code})
+            self._post({"type": "websocket.close", "code": code})
             self._closing, self.jobs = True, set()
 
     async def serve(self, receive: Receive, send: Send) -> None:
@@ -60,10 +63,19 @@ class Connection:
             self._closing = True
             sender.cancel()
 
+    def _post(self, message: Message) -> None:
+        """An asyncio.Queue would do, at several times the cost of each message."""
+        self._outbox.append(message)
+        if not self._posted.done():
+            self._posted.set_result(None)
+
     async def _send_all(self, send: Send) -> None:
         with suppress(OSError, RuntimeError):  # the socket has closed, as `serve` will find
             while True:
-                await send(await self._outbox.get())
+                await self._posted
+                self._posted = self._loop.create_future()
+                while self._outbox:
+                    await send(self._outbox.popleft())
 
     async def _take(self, data: bytes | None) -> None:
         if data is None:
