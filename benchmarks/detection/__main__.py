@@ -21,7 +21,6 @@ parser.add_argument(
     help="of the healthy jobs, for alarms",
 )
 parser.add_argument("--faults", type=int, default=200, help="of each size")
-parser.add_argument("--log-megabytes", type=int, default=1_000)
 arguments = parser.parse_args()
 for name, report in PARTS.items():
     if arguments.only in (None, name):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cluster.core.timeline import Floats
-from detection.core import culprits, stats
+from detection.core import culprits
 from detection.core.cases import Casebook
 from detection.core.comparisons import compare
 from detection.core.data_mix import DataMix
