@@ -28,9 +28,9 @@ class Figure(NamedTuple):
 
 def steady(arguments: argparse.Namespace) -> Iterator[Figure]:
     result = uvloop.run(scenarios.steady(arguments.nodes, arguments.duration))
-    for until_s, cores, memory_mb, database_mb in result.windows:
+    for until_s, cores, memory_mb, database_mb, slowest_ack_s in result.windows:
         sizes = f"memory {memory_mb:.0f} MB, database {database_mb:.0f} MB"
-        print(f"to {until_s:4.0f} s: {cores:.2f} cores, {sizes}")
+        print(f"to {until_s:4.0f} s: {cores:.2f} cores, {sizes}, slowest ack {slowest_ack_s:.2f} s")
     yield Figure("cores, in the busiest window", max(w.cores for w in result.windows), most=1)
     yield Figure("cores, with the job's page open", result.watched_cores, most=1)
     yield Figure("peak memory, MB", result.peak_mb, most=1_500)

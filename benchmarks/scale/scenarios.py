@@ -26,6 +26,7 @@ class Window(NamedTuple):
     cores: float
     memory_mb: float
     database_mb: float
+    slowest_ack_s: float
 
 
 class Steady(NamedTuple):
@@ -55,7 +56,7 @@ async def steady(nodes: int, duration_s: float) -> Steady:
         fleet.latencies_s.clear()
         first_step, first_cpu_s = fleet.steps, cpu_s(service.pid)
         window_s = max(1, round(duration_s / WINDOWS / STEP_S)) * STEP_S
-        windows = [await _window(service, window_s, number) for number in range(WINDOWS)]
+        windows = [await _window(service, fleet, window_s, number) for number in range(WINDOWS)]
         rate = (fleet.steps - first_step) * fleet.ranks / (cpu_s(service.pid) - first_cpu_s)
         ack_p99_s = float(np.quantile(fleet.latencies_s, 0.99))
         false_incidents = len(await service.results("incidents"))
@@ -74,11 +75,12 @@ async def steady(nodes: int, duration_s: float) -> Steady:
     return Steady(windows, peak_mb, rate, ack_p99_s, false_incidents, page_delay_s, watched_cores)
 
 
-async def _window(service: Service, window_s: float, number: int) -> Window:
-    began_s, began_cpu_s = time.monotonic(), cpu_s(service.pid)
+async def _window(service: Service, fleet: Fleet, window_s: float, number: int) -> Window:
+    began_s, began_cpu_s, acks = time.monotonic(), cpu_s(service.pid), len(fleet.latencies_s)
     await asyncio.sleep(window_s)
     cores = (cpu_s(service.pid) - began_cpu_s) / (time.monotonic() - began_s)
-    return Window((number + 1) * window_s, cores, memory_mb(service.pid), service.database_mb)
+    sizes_mb = memory_mb(service.pid), service.database_mb
+    return Window((number + 1) * window_s, cores, *sizes_mb, max(fleet.latencies_s[acks:]))
 
 
 async def _watch_page(service: Service, incident_id: int) -> float:
