@@ -21,10 +21,11 @@ REPEAT_RESOLUTION_FOR = timedelta(minutes=5)
 # Jobs that share a rack notice its loss up to a heartbeat apart.
 GROUP_WAIT = timedelta(seconds=3)
 MAX_GROUP = 500
+SLOW_NODE_GROUPS = 3  # so many slow TP groups on one node are told as a slow node
 
 
 def new_delivery(channel: Channel, message: Message, due_at: datetime | None) -> Delivery:
-    if due_at and _groups(channel, message):
+    if due_at and _joinable_kind(channel, message) == "lost_node":
         due_at += GROUP_WAIT
     return Delivery(
         channel=channel,
@@ -45,10 +46,14 @@ def next_batch(channel: Channel, now: datetime) -> list[Delivery]:
     first = (
         due(now).filter(channel=channel).order_by(F("sent_at").asc(nulls_first=True), "pk").first()
     )
-    if first is None or not _groups(channel, first.message):
+    if first is None or not (kind := _joinable_kind(channel, first.message)):
         return [first] if first else []
-    alike = _unblocked().filter(channel=channel, event=first.event, body__data__kind="lost_node")
-    return list(alike.order_by("pk")[:MAX_GROUP])
+    alike = _unblocked().filter(channel=channel, event=first.event, body__data__kind=kind)
+    batch = list(alike.order_by("pk")[:MAX_GROUP])
+    if kind == "lost_node":
+        return batch
+    together = [each for each in batch if _place(each.message) == _place(first.message)]
+    return together if len(together) >= SLOW_NODE_GROUPS else [first]
 
 
 def _unblocked() -> QuerySet[Delivery]:
@@ -62,12 +67,19 @@ def _unblocked() -> QuerySet[Delivery]:
     return Delivery.objects.filter(~Exists(earlier), due_at__isnull=False)
 
 
-def _groups(channel: Channel, message: Message) -> bool:
-    return (
+def _joinable_kind(channel: Channel, message: Message) -> str | None:
+    """The kind of its incident, if it may share a message with others of that kind."""
+    kind: str | None = message.data.get("kind")
+    joinable = (
         NOTIFIERS[channel.kind].audience == "chat"
-        and message.data.get("kind") == "lost_node"
+        and (kind == "lost_node" or (kind == "slow_device" and message.data["nodes"]))
         and message.event in ("incident.opened", "incident.resolved")
     )
+    return kind if joinable else None
+
+
+def _place(message: Message) -> tuple[str, list[str]]:
+    return message.job, message.data["nodes"]
 
 
 def note_try(delivery: Delivery, outcome: Outcome, now: datetime) -> None:

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 TICK_S = 0.2
 ROUND_S = 1.0  # leases, pulses and alerts get their turn this often, however busy the jobs are
 ALERTS_EVERY_S, PRUNE_EVERY_S, TIDY_EVERY_S = 1.0, 5.0, 60.0
+SENDING_EVERY_S = 0.3  # a channel gets one message a turn
 RETRY_S = 1.0
 LOG_EVERY_S = 60.0  # of a failure that repeats
 ALERTS_FINISH_S = 3.0
@@ -96,6 +97,9 @@ class Worker:
         if self._is_due("alerts", ALERTS_EVERY_S):
             with self._contained("alerts"):
                 alerts.stage.advance(now)
+        elif self._is_due("sending", SENDING_EVERY_S):
+            with self._contained("alerts"):
+                alerts.sending.send_due(now)
         if self._is_due("prune", PRUNE_EVERY_S):
             with self._contained("retention"):
                 if retention.prune_steps(now, detection.retention.replay_cursors()):

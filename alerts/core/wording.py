@@ -139,20 +139,44 @@ def proposal_news(
 
 
 def digest(messages: Sequence[Message]) -> Message:
-    """One message for the same event in several jobs, as when a rack is lost."""
+    """One message for the same event in several incidents."""
     first = messages[0]
     if len(messages) == 1:
         return first
+    cost = sum(message.data["lost_gpu_hours"] for message in messages)
+    joined = _lost_nodes(messages) if first.data["kind"] == "lost_node" else _slow_node(messages)
+    return replace(
+        joined,
+        facts=[*joined.facts, ("Cost", f"{cost:,.2f} GPU-hours so far")],
+        url=first.url.rsplit("/", 2)[0] + "/",
+    )
+
+
+def _slow_node(messages: Sequence[Message]) -> Message:
+    first = messages[0]
+    ranks = sorted(rank for message in messages for rank in message.data["ranks"])
+    slow = f"{name_some('rank', ranks)} on {name_some('node', first.data['nodes'])}"
+    worst = max(message.data["slowdown"] or 1 for message in messages)
+    return replace(
+        first,
+        title=f"{'Resolved: slow' if first.resolves else 'Slow'} node in {first.job}",
+        text=f"The incidents of {slow} have closed."
+        if first.resolves
+        else f"Slow together, by up to {worst:.2f}x: {slow}.",
+        facts=[fact for fact in first.facts if fact[0] in ("Job", "Node", "What to do")],
+    )
+
+
+def _lost_nodes(messages: Sequence[Message]) -> Message:
+    first = messages[0]
     jobs = list(dict.fromkeys(message.job for message in messages))
     nodes = list(dict.fromkeys(node for message in messages for node in message.data["nodes"]))
     lost = f"{name_some('node', nodes)} under {name_some('job', jobs)}"
-    cost = sum(message.data["lost_gpu_hours"] for message in messages)
     return replace(
         first,
         title=f"{'Resolved: lost' if first.resolves else 'Lost'} nodes in {len(jobs):,} jobs",
         text=f"The loss of {lost} is over." if first.resolves else f"Lost together: {lost}.",
-        facts=[("Cost", f"{cost:,.2f} GPU-hours so far")],
-        url=first.url.rsplit("/", 2)[0] + "/",
+        facts=[],
     )
 
 

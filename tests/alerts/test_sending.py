@@ -123,6 +123,20 @@ def test_nodes_lost_under_many_jobs_make_one_chat_message(receiver, turn):
     assert Delivery.objects.filter(state="sent").count() == 100
 
 
+def test_a_node_that_is_slow_as_a_whole_makes_one_chat_message(receiver, turn):
+    mock = receiver()
+    services.add_channel("slack", mock.url, "ann")
+    for rank in range(10):
+        stored_incident(key=f"slow-{rank}", ranks=[rank], nodes=[f"node-{rank // 8}"])
+    for _ in range(5):
+        turn(2)
+    whole, *single = (request.json["text"] for request in mock.requests)
+    assert whole.startswith("Slow node in llama. Slow together, by up to 1.31x: ")
+    assert "node-0" in whole
+    assert [text.startswith("Slow device") for text in single] == [True, True]
+    assert Delivery.objects.filter(state="sent").count() == 10
+
+
 def test_alertmanager_is_reminded_until_the_resolution_is_old(receiver, turn):
     mock = receiver()
     services.add_channel("alertmanager", mock.url, "ann")
