@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from django.db.models import Count, Max, Q, Sum
 from msgspec import Struct
 
+from cluster.commands import commanded_plan
 from cluster.models import Job, Node, Step
 from cluster.steps import load_table
 from detection import rollups
@@ -126,7 +127,11 @@ def step_timeline(job: Job, attempt: int, step: int) -> StepTimeline | None:
     snapshot = DetectorSnapshot.objects.filter(job=job).first()
     if row is None or snapshot is None:
         return None
-    explained = Detector.restore(bytes(snapshot.body)).explain(load_table(row))
+    detector, table = Detector.restore(bytes(snapshot.body)), load_table(row)
+    # The snapshot knows only the plan that ran when it was taken.
+    if table.generation and (plan := commanded_plan(job, table.generation)):
+        detector.adopt(table.generation, plan)
+    explained = detector.explain(table)
     return draw_lanes(*explained) if explained else None
 
 

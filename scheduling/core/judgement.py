@@ -116,7 +116,7 @@ def _passed_over(option: Option, chosen: Option | None) -> Option:
         return replace(option, note="It gains too little to be worth the change.")
     if steps_trained(option) > steps_trained(chosen):
         return replace(option, note="About as good, but a larger move.")
-    return replace(option, note="It trains fewer steps.")
+    return replace(option, note="It gains less, once its pause is counted.")
 
 
 def _outcome(option: Option) -> str:

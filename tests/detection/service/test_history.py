@@ -4,9 +4,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from cluster import commands
 from cluster.models import Job
 from detection import history, retention, rollups, services
 from detection.models import DetectorSnapshot, Rollup, StepSummary
+from resihp_agent.plan import Group, Plan
+from resihp_agent.protocol.commands import ApplyPlan
 from tests.support.incidents import steps, stored_incident
 
 pytestmark = pytest.mark.django_db
@@ -98,6 +101,22 @@ def test_a_steps_timeline_marks_its_critical_path(bench):
     timeline = history.step_timeline(bench.job, 0, 2)
     assert [lane.ranks for lane in timeline.lanes if any(b.critical for b in lane.bars)] == [[2]]
     assert history.step_timeline(bench.job, 0, 99) is None
+
+
+def test_a_steps_timeline_follows_the_plan_that_it_ran_under(bench):
+    bench.push(steps(range(3)))
+    bench.turn(5)
+    chain = [Group((rank,), (rank, rank + 1), ("F0", "F1", "B0", "B1")) for rank in range(4)]
+    switch = ApplyPlan(id=0, job="llama", attempt=0, generation=1, plan=Plan(tuple(chain)))
+    commands.send(bench.job, switch, bench.now, 60)
+    bench.push(steps([3], generation=1))
+
+    def critical_ranks(step):
+        lanes = history.step_timeline(bench.job, 0, step).lanes
+        return [lane.ranks for lane in lanes if any(bar.critical for bar in lane.bars)]
+
+    assert len(critical_ranks(2)) == 1
+    assert critical_ranks(3) == [[0], [1], [2], [3]]
 
 
 def test_offenders_are_ranked_across_jobs_without_false_alarms():
