@@ -1,24 +1,20 @@
 """Feeds stored steps to a job's detector, live and again after a restart."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from cluster.commands import commanded_plan
-from cluster.core.step_table import StepTable, build_table
-from cluster.models import Job, Step, StepData
+from cluster.core.step_table import StepTable
+from cluster.models import Job, Step
+from cluster.steps import join_parts, load_parts
 from detection.core.detector import Detector
 from detection.core.verdicts import Sensitivity, Verdict
 from detection.models import DetectorSnapshot, JobHealth
-from resihp_agent.protocol.blocks import StepBlock
 from resihp_agent.protocol.description import JobRecord
 
 logger = logging.getLogger(__name__)
-_DECODER = msgspec.msgpack.Decoder(list[StepBlock])
 
 
 class Settings(NamedTuple):
@@ -27,19 +23,6 @@ class Settings(NamedTuple):
     record: JobRecord
     sensitivity: Sensitivity
     culprits: dict[str, list[int]]  # that probes have singled out, by their incident's key
-
-
-def load_parts(step_ids: Iterable[int]) -> dict[int, list[bytes]]:
-    """Each step's parts in the order that they were stored."""
-    parts = defaultdict(list)
-    rows = StepData.objects.filter(step__in=list(step_ids)).order_by("pk")
-    for step_id, payload in rows.values_list("step", "payload"):
-        parts[step_id].append(bytes(payload))
-    return parts
-
-
-def join_parts(parts: list[bytes]) -> StepTable:
-    return build_table([block for part in parts for block in _DECODER.decode(part)])
 
 
 class Feed:

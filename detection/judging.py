@@ -16,12 +16,13 @@ from django.db import DatabaseError, transaction
 
 from cluster import changes
 from cluster.models import Job, Step
+from cluster.steps import join_parts, load_parts
 from detection import incidents, rollups
 from detection.arrivals import Arrivals
 from detection.core.readiness import Attendance
 from detection.core.throughput import RECENT_SAMPLES, Recent
 from detection.core.verdicts import Incident, Profile, Sensitivity, Verdict
-from detection.feed import Feed, Settings, join_parts, load_parts
+from detection.feed import Feed, Settings
 from detection.models import DetectorSnapshot, JobHealth, StepSummary
 
 SLICE_S = 0.2
