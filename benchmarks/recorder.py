@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from benchmarks.planner.tables import print_head, print_row
 from benchmarks.scale.service import Service, running_service
+from benchmarks.tables import print_head, print_row
 from examples.data_parallel import Transformer, micro_batch
 from resihp_agent.hooks.passes import when_backward_ends
 from resihp_agent.hooks.pytorch import attach

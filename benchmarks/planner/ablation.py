@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from msgspec.structs import replace
 
 from benchmarks.planner.scenarios import fresh_scenarios
-from benchmarks.planner.tables import print_head, print_row
+from benchmarks.tables import print_head, print_row
 from resihp_agent.plan import Group, Plan
 from resihp_agent.schedules import stage_order
 from scheduling.core.cost import launch_plan, step_time_s, yield_of

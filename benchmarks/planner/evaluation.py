@@ -9,7 +9,7 @@ from typing import NamedTuple
 from benchmarks.planner.replay import HOUR_S, Speeds, Spell, mean_kept, play, switching_scenario
 from benchmarks.planner.rivals import METHODS, Method, paper
 from benchmarks.planner.scenarios import PAPER_SHAPES, Shape
-from benchmarks.planner.tables import print_head, print_row
+from benchmarks.tables import print_head, print_row
 
 RUN_HOURS = {"llama2-7b": 4, "llama2-13b": 8, "llama2-30b": 16, "llama2-70b": 8}
 INTERVALS_S = {"2 h": 2 * HOUR_S, "1 h": HOUR_S, "30 min": HOUR_S // 2}

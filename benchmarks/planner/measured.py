@@ -7,8 +7,8 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from benchmarks.planner.scenarios import LINK_BYTES_PER_S
-from benchmarks.planner.tables import print_head, print_row
 from benchmarks.reference import reference_dir
+from benchmarks.tables import print_head, print_row
 from scheduling.core.cost import launch_plan, step_time_s
 from scheduling.core.scenario import Launch, Model, Part, Scenario
 

@@ -9,8 +9,8 @@ from typing import Any
 from benchmarks.planner.replay import HOUR_S, Speeds, Spell, mean_kept, play, switching_scenario
 from benchmarks.planner.rivals import METHODS, Method, ours
 from benchmarks.planner.scenarios import DEVICES_PER_NODE, PAPER_SHAPES
-from benchmarks.planner.tables import print_head, print_row
 from benchmarks.reference import reference_dir
+from benchmarks.tables import print_head, print_row
 
 TRACE_NODES = 400  # the trace names only those that failed
 DAY_S = 24 * HOUR_S
